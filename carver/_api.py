@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from carver.analysis.match import Match
 
 _SAFE_EXTENT = 2**31 - 2**20
+_EVERY_HINT = 2**31  # more than any search has, and few enough for islice
 
 
 def analyze(func: Any) -> Problem | None:
@@ -50,8 +51,9 @@ def hints(
     `tf32` allows float32 operands to be cut to 10 bits of mantissa, for the tensor cores.
     `compiler` is "tilelang" or "triton" for hints that a kernel of theirs will use, and not `compile`.
     """
-    top, row, compiler = _integer("top", top, 1), resolve_target(target), _compiler(compiler)
-    if isinstance(problem := _problem(func_or_problem, constants, tf32, row if compiler is None else None), Chain):
+    top, row, compiler = hint_count("top", top), resolve_target(target), _compiler(compiler)
+    problem = problem_of(func_or_problem, constants, tf32, None if compiler else row)
+    if isinstance(problem, Chain):
         return chains.rank(problem, row, top)
     return search.rank(problem, row, top) if compiler is None else compiler_search.rank(problem, row, compiler, top)
 
@@ -61,10 +63,8 @@ def explain(
 ) -> str:
     """Return, for people to read, what `compile` would choose, or what is best for another `compiler`, and why."""
     row, compiler = resolve_target(target), _compiler(compiler)
-    if isinstance(problem := _problem(func_or_problem, constants, tf32, row if compiler is None else None), Chain):
-        text = chains.explain(problem, row)
-    else:
-        text = explanation.explain(problem, row, compiler)
+    problem = problem_of(func_or_problem, constants, tf32, None if compiler else row)
+    text = chains.explain(problem, row) if isinstance(problem, Chain) else explanation.explain(problem, row, compiler)
     if compiler is None and (tuned := _tuned(problem, row)):
         text += f"\n\nThis problem was tuned, so compile takes:\n{explanation.table([hint for _, hint in tuned])}"
     return text
@@ -80,11 +80,7 @@ def compile(
     if hint is None:
         return build(found, dispatch_for(found.problem, row), row, names)
     if not isinstance(hint, Hint):
-        remedies = {
-            Mapping: "read it with Hint.from_dict",
-            str: "read it with Hint.from_json",
-            list: "take one",
-        }
+        remedies = {Mapping: "read it with Hint.from_dict", str: "read it with Hint.from_json", list: "take one"}
         remedy = "".join(f"; {text}" for kind, text in remedies.items() if isinstance(hint, kind))
         raise InvalidArgument(f"hint must be a carver.Hint, got {type(hint).__name__}{remedy}")
     if reasons := list(_violations(found.problem, hint, row)):
@@ -156,7 +152,7 @@ def emulate(func: Any, target: Any, *arguments: Any) -> None:
 def resolve_target(target: Any) -> Target:
     if isinstance(target, Target):
         return target
-    if isinstance(target, str) and target.strip().lower() == "auto":
+    if is_auto(target):
         return targets._from_device(*_device.describe())
     if isinstance(target, str | os.PathLike):
         return targets._by_name(os.fsdecode(target))
@@ -166,7 +162,17 @@ def resolve_target(target: Any) -> Target:
     raise InvalidArgument(f"a target is {kinds}, got {_shown(target)}")
 
 
-def _problem(func_or_problem: Any, constants: Iterable[str], tf32: bool, row: Target | None = None) -> Problem:
+def is_auto(target: Any) -> bool:
+    return isinstance(target, str) and target.strip().lower() == "auto"
+
+
+def hint_count(name: str, value: Any) -> int:
+    return min(_integer(name, value, 1), _EVERY_HINT)
+
+
+def problem_of(
+    func_or_problem: Any, constants: Iterable[str] = (), tf32: bool = False, row: Target | None = None
+) -> Problem:
     """Return what `compile` would build for `row`, or with no row the matmul, for another compiler."""
     if not isinstance(problem := func_or_problem, Problem):
         found = _require(func_or_problem)

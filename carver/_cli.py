@@ -6,12 +6,11 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import carver
 from carver import _device, _options
-from carver._api import resolve_target
+from carver._api import problem_of, resolve_target
 from carver._environment import require_tvm
 from carver._examples import Example
 from carver._files import read_text, write
@@ -99,7 +98,7 @@ def _workload(options: Namespace) -> plan.Workload:
 
 def _explain(options: Namespace) -> None:
     example, target = _example(options, options.m[0]), resolve_target(options.target)
-    problem = replace(example.problem()._with_constants(_constants(options, example)), tf32=options.tf32)
+    problem = problem_of(example.problem(), _constants(options, example), options.tf32)
     print(carver.explain(problem, target, compiler=options.compiler))
     if options.plot:
         plot.draw(options.plot, problem, target, options.compiler)

@@ -2,13 +2,13 @@
 
 import argparse
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 from carver._planning.schemas import SCHEMAS
 from carver._tuning.api import TIMEOUT, TOP
-from carver.errors import _nearest, _unknown
+from carver.errors import InvalidArgument, _nearest, _one_of, _unknown
 from carver.policy.compilers import COMPILERS
 from carver.problem import _LARGEST_EXTENT
 
@@ -36,13 +36,13 @@ def parse(argv: Iterable[str]) -> argparse.Namespace:
     commands["hints"].add_argument("--top", type=_count, help="how many (default: 8, or 1 for each of many)")
     commands["hints"].add_argument("--json", action="store_true", help="print JSON: a list of hints, or a plan of many")
     commands["explain"].add_argument("--plot", type=Path, metavar="FILE", help="draw the roofline: .png, .svg or .pdf")
-    commands["compile"].add_argument("--emit", **_one_of("output", ("source", "ptx", "cubin")), help="what to give")
+    commands["compile"].add_argument("--emit", **_choice("output", ("source", "ptx", "cubin")), help="what to give")
     commands["compile"].add_argument("-o", "--output", type=Path, help="without --emit: by its ending, .cu or .ptx")
     commands["bench"].add_argument("--top", type=_count, default=1, help="how many hints to time (default: 1)")
     for name in ("compile", "bench"):
         commands[name].add_argument("--hint", type=Path, help="a JSON file with a hint, or a list whose first is taken")
     _add_tuning(commands["tune"], commands["calibrate"], commands["serve"])
-    commands["schema"].add_argument("name", nargs="?", default="hint", **_one_of("schema", SCHEMAS))
+    commands["schema"].add_argument("name", nargs="?", default="hint", **_choice("schema", SCHEMAS))
 
     arguments = [re.sub(r"^--[\w-]+", lambda flag: flag[0].lower().replace("_", "-"), word) for word in argv]
     if arguments and not arguments[0].startswith("-"):
@@ -81,7 +81,7 @@ def _add_problem(command: argparse.ArgumentParser, *, planning: bool, many: bool
     if planning:
         group.add_argument("--batch", type=_count, default=1, help="matmuls of this shape in one launch")
         group.add_argument("--experts", type=_count, default=0, help="matrices of B among which the m rows are shared")
-        compilers = _one_of("compiler", COMPILERS)
+        compilers = _choice("compiler", COMPILERS)
         command.add_argument("--for", dest="compiler", **compilers, help="rank for this compiler, and not for carver's")
 
 
@@ -145,10 +145,11 @@ def _tokens(text: str) -> list[int | None]:
     return [None if word.lower() == "any" else _count(word) for word in re.findall(r"[^,\s]+", text) or [text]]
 
 
-def _one_of(kind: str, names: Iterable[str]) -> dict[str, Any]:
+def _choice(kind: str, names: Collection[str]) -> dict[str, Any]:
     def choice(text: str) -> str:
-        if text.lower() not in names:
-            raise argparse.ArgumentTypeError(str(_unknown(kind, text, names)))
-        return text.lower()
+        try:
+            return _one_of(kind, text, names)
+        except InvalidArgument as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
 
     return {"type": choice, "metavar": f"{{{','.join(names)}}}"}

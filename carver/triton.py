@@ -6,10 +6,10 @@ from functools import cache
 from operator import index
 from typing import Any
 
-from carver._api import _problem, resolve_target
+from carver._api import hint_count, is_auto, problem_of, resolve_target
 from carver.errors import InvalidArgument, Unavailable, Unsupported
 from carver.policy import compiler_cost, compiler_search, compilers
-from carver.policy.compiler_configs import renamed, require_count
+from carver.policy.compiler_configs import renamed
 from carver.policy.compilers import TRITON
 from carver.policy.search import TYPICAL_EXTENT
 
@@ -32,15 +32,14 @@ def configs(
         raise Unavailable(
             'these configs need Triton; run pip install triton, or use carver.hints(compiler="triton")'
         ) from None
-    require_count("top", top)
-    names, row = renamed(_KEYS, rename), resolve_target(target)
+    top, names, row = hint_count("top", top), renamed(_KEYS, rename), resolve_target(target)
     return [
         triton.Config(
             {name: getattr(hint, field) for name, field in names.items()},
             num_warps=hint.threads // row.lanes,
             num_stages=hint.stages,
         )
-        for hint in compiler_search.rank(_problem(func_or_problem, (), False), row, TRITON, top)
+        for hint in compiler_search.rank(problem_of(func_or_problem), row, TRITON, top)
     ]
 
 
@@ -51,11 +50,10 @@ def prune(
 
     The problem's symbolic extents are read from the kernel's arguments M, N and K, which `rename` also maps.
     """
-    require_count("top", top)
-    problem, names = _problem(func_or_problem, (), False), renamed(_KEYS | _EXTENTS, rename)
+    top, problem, names = hint_count("top", top), problem_of(func_or_problem), renamed(_KEYS | _EXTENTS, rename)
     # A decorator runs on import, where there may be no GPU yet.
     row = cache(lambda: resolve_target(target))
-    if target != "auto":
+    if not is_auto(target):
         compilers.work_of(problem, row(), TRITON)
 
     def read(values: Mapping[str, Any], field: str) -> int:

@@ -3,10 +3,12 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import carver
 import carver.tilelang
+import carver.triton
 from carver._examples import Example
 from carver.targets import _TARGETS
 
@@ -82,6 +84,22 @@ def test_configs_are_the_hints_under_the_users_names():
     for rename, message in (({"thread": "x"}, "Did you mean 'threads'"), ({"block_M": "block_N"}, "the same name")):
         with pytest.raises(carver.InvalidArgument, match=message):
             carver.tilelang.configs(each, "h100", rename=rename)
+
+
+def test_top_may_be_numpys_or_more_than_there_are():
+    each = problem(16, 16, 64)
+    assert len(carver.tilelang.configs(each, "a100", top=np.int64(2))) == 2
+    assert carver.tilelang.configs(each, "a100", top=10**30) == carver.tilelang.configs(each, "a100", top=10**4)
+    assert carver.hints(each, "a100", top=10**30) == carver.hints(each, "a100", top=10**4)
+
+
+@pytest.mark.parametrize("auto", ["auto", "AUTO"])
+def test_prune_looks_for_the_gpu_only_when_it_prunes(auto, monkeypatch):
+    asked = []
+    monkeypatch.setattr(carver._device, "describe", lambda: asked.append(0) or ("H100", "sm_90", 132))
+    prune = carver.triton.prune(problem(64, 64, 64), auto)
+    assert asked == []
+    assert (prune([], {}), asked) == ([], [0])
 
 
 def test_a_ready_kernel_says_that_it_needs_tilelang():

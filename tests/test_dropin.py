@@ -302,6 +302,7 @@ def test_a_template_of_ones_own():
     [
         (lambda: MatmulTemplate(0, 8, 8), "M must be an integer of at least 1"),
         (lambda: MatmulTemplate(8, 8.0, 8), "N must be an integer"),
+        (lambda: MatmulTemplate(np.ones(2), 8, 8), "M must be an integer"),
         (lambda: GEMVTemplate(8), "K must be an integer"),
         (lambda: MatmulTemplate(8, 8, 8, accum_dtype="float17"), "accum_dtype must be a type"),
         (lambda: ConvTemplate(1, 8, 4, 4, 8, 5, 1, 1, 0), "spans 5 pixels"),
@@ -315,6 +316,7 @@ def test_a_template_of_ones_own():
         (lambda: GEMVTemplate(8, 8).with_arch(H100).recommend_hints(0), "topk must be"),
         (lambda: get_roller_hints_from_func("main", H100), "expected a PrimFunc"),
         (lambda: carver.DefaultPolicy(H100).emit_config(1), "from_prim_func"),
+        (lambda: carver.DefaultPolicy(H100, tags="opt_shapes"), "tags must be a dict"),
         (lambda: Hint.from_dict({"blocks": [8]}), "Did you mean 'block'"),
     ],
 )

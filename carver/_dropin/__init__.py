@@ -4,11 +4,10 @@
 """
 
 import sys
-from operator import index
 from types import ModuleType
 from typing import Any
 
-from carver.errors import InvalidArgument
+from carver.errors import InvalidArgument, _integer, _shown
 from carver.problem import _LARGEST_EXTENT
 
 
@@ -21,14 +20,7 @@ def publish(module: ModuleType | str, *paths: str) -> None:
         setattr(sys.modules[parent], name, module)
 
 
-def count(name: str, value: Any, least: int = 1) -> int:
-    """Return an integer of Python's, NumPy's or TVM's as a plain one."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or index(value) < least:
-        raise InvalidArgument(f"{name} must be an integer of at least {least}, got {value!r}")
-    return index(value)
-
-
 def extent(name: str, value: Any) -> int:
-    if (size := count(name, value)) > _LARGEST_EXTENT:
-        raise InvalidArgument(f"{name} may be at most {_LARGEST_EXTENT}, got {size}; split it into two axes")
+    if (size := _integer(name, value, 1)) > _LARGEST_EXTENT:
+        raise InvalidArgument(f"{name} may be at most {_LARGEST_EXTENT}, got {_shown(size)}; split it into two axes")
     return size

@@ -10,7 +10,7 @@ from itertools import product
 from carver._dropin.devices import TileDevice
 from carver._dropin.hints import Hint
 from carver._dropin.products import Product
-from carver._rounding import ceil_div
+from carver._rounding import ceil_div, round_up
 from carver.errors import Unsupported
 from carver.formats import _type_bits
 from carver.policy import compiler_cost, compilers
@@ -32,7 +32,7 @@ class _Kernel:
         self.target, self.causal = self.work.target, causal
         self.queries, values, self.keys = second.problem._extents(TYPICAL_EXTENT)
         self.least_k = max(16, min(row.k for row in self.work.warp_rows))
-        self.depth, self.width = (ceil_div(x, self.least_k) * self.least_k for x in (first.problem.k or 1, values))
+        self.depth, self.width = (round_up(x, self.least_k) for x in (first.problem.k or 1, values))
 
     def tilings(self) -> Iterator[Tiling]:
         work, target = self.work, self.target

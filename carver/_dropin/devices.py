@@ -12,9 +12,8 @@ from typing import Any, ClassVar
 
 from carver import _device, targets
 from carver._api import resolve_target
-from carver._dropin import count
 from carver._environment import require_tir
-from carver.errors import InvalidArgument, Unavailable, Unsupported, _nearest
+from carver.errors import InvalidArgument, Unavailable, Unsupported, _integer, _nearest
 from carver.formats import _DENSE_TYPES, E4M3, E8M0, FNUZ, SMALL_FLOATS, _element_type
 from carver.intrinsics.catalogue import CATALOGUE
 from carver.targets import Target
@@ -70,10 +69,10 @@ class TileDevice:
         return [[16, 16]]
 
     def _row(self) -> Target:
-        shared = min(count("smem_cap", self.smem_cap), count("max_smem_usage", self.max_smem_usage))
-        row = replace(self._described, shared_bytes=shared, sms=count("compute_max_core", self.compute_max_core))
+        *limits, sms = (_integer(x, getattr(self, x), 1) for x in ("smem_cap", "max_smem_usage", "compute_max_core"))
         # These hints go into kernels that keep their sums in a fragment, where tcgen05 cannot put them.
-        return replace(row, features=row.features - {"tcgen05"})
+        features = self._described.features - {"tcgen05"}
+        return replace(self._described, shared_bytes=min(limits), sms=sms, features=features)
 
     def __repr__(self) -> str:
         return f"{self.platform}({self.name!r})"
@@ -131,7 +130,7 @@ def _row_of(target: Any, typical: str) -> Target:
         return get_arch(target)._described
     if hasattr(target, "smem_cap") and hasattr(target, "target"):  # a device of tilelang.carver's
         like = _named(f"{getattr(target, 'name', '')} {target.target}") or _row_of(target.target, typical)
-        return replace(like, sms=count("compute_max_core", target.compute_max_core))
+        return replace(like, sms=_integer("compute_max_core", target.compute_max_core, 1))
     if isinstance(target, dict) or hasattr(target, "attrs"):
         kind = target.get("kind") if isinstance(target, dict) else target.kind.name
         if kind not in _VAGUE:

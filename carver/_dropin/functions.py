@@ -7,14 +7,13 @@ from typing import Any
 
 from tvm import tirx
 
-from carver._dropin import count
 from carver._dropin.nests import Access, Nest
 from carver._dropin.products import Product
 from carver._tir import Analyzer, Expr, Load, Var, bits_of, buffer_of, dtype_of, find, is_buffer, substitute, uses
 from carver.analysis.blocks import Equations, read_blocks
 from carver.analysis.layout import Axis
 from carver.analysis.product import term_of
-from carver.errors import Unsupported
+from carver.errors import Unsupported, _integer
 from carver.matmul_analysis._loads import data_load, loads_in
 from carver.matmul_analysis._tags import match_product
 from carver.policy.search import TYPICAL_EXTENT
@@ -23,7 +22,7 @@ from carver.policy.search import TYPICAL_EXTENT
 def _size(extent: Expr, opt_shapes: Mapping[str, Any]) -> int:
     """Return an extent with each variable at the size that the user expects, or else at a typical one."""
     variables = [var for var in find(extent, Var) if not is_buffer(var)]
-    sizes = {var: count(f"opt_shapes[{var.name!r}]", opt_shapes.get(var.name, TYPICAL_EXTENT)) for var in variables}
+    sizes = {x: _integer(f"opt_shapes[{x.name!r}]", opt_shapes.get(x.name, TYPICAL_EXTENT), 1) for x in variables}
     size = Analyzer().simplify(substitute(extent, sizes))
     return max(1, int(size)) if isinstance(size, tirx.IntImm) else TYPICAL_EXTENT
 

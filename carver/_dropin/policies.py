@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-from carver._dropin import attention, count, nests, products
+from carver._api import _prim_func, hint_count
+from carver._dropin import attention, nests, products
 from carver._dropin.devices import TileDevice, get_arch
 from carver._dropin.hints import FusedHints, Hint
 from carver._dropin.nests import Nest
 from carver._dropin.products import Product
 from carver._environment import require_tir
-from carver.errors import InvalidArgument, Unsupported
+from carver.errors import InvalidArgument, Unsupported, _shown
 
 _FORWARDED_TAGS = ("input_transform_kind", "weight_transform_kind")
 
@@ -28,13 +29,12 @@ class PrimFuncNode:
     """A function in a graph. Of its tags, planning reads `opt_shapes` and the transform kinds of `intrin_info`."""
 
     def __init__(self, prim_func: Any, tags: Mapping[str, Any] | None = None, name: str = "PrimFuncNode") -> None:
-        self._func = _function(prim_func)
-        self._start(name, dict(self._func.attrs or {}) | dict(tags or {}))
+        self._func = _prim_func(retrieve_func_from_module(prim_func) if hasattr(prim_func, "functions") else prim_func)
+        self._start(name, dict(self._func.attrs or {}) | _tags(tags))
 
     def _start(self, name: str, tags: dict[str, Any]) -> None:
         self.name, self._tags = name, tags
         self._in_edges: dict[int, Edge] = {}
-        self._out_edges: list[Edge] = []
 
     @property
     def prim_func(self) -> Any:
@@ -86,7 +86,7 @@ class DefaultPolicy:
     """Tiles that threads share, for any function that is one nest of loops."""
 
     def __init__(self, arch: TileDevice, tags: Mapping[str, Any] | None = None) -> None:
-        self.arch, self.tags = get_arch(arch), dict(tags or {})
+        self.arch, self.tags = get_arch(arch), _tags(tags)
         self.ordered_nodes: list[PrimFuncNode] = []
 
     @classmethod
@@ -111,7 +111,7 @@ class DefaultPolicy:
 
     def emit_config(self, topk: int) -> list[Any]:
         """Return up to `topk` hints, best first. For two nodes, each is a dict with the hint of either node."""
-        top = count("topk", topk)
+        top = hint_count("topk", topk)
         if not self.ordered_nodes:
             raise InvalidArgument("the policy has no function; make it with from_prim_func or from_output_nodes")
         if self.ordered_nodes[1:]:
@@ -143,6 +143,13 @@ class TensorCorePolicy(DefaultPolicy):
 _GRAPHS = "carver plans one function, or a matmul whose result is another's first operand; plan the others one by one"
 
 
+def _tags(given: Any) -> dict[str, Any]:
+    try:
+        return dict(given or {})
+    except (TypeError, ValueError):
+        raise InvalidArgument(f"tags must be a dict, got {_shown(given)}") from None
+
+
 def _tagged(hints: list[Hint], node: PrimFuncNode) -> list[Hint]:
     kinds = node._tags | dict(node.get_tag("intrin_info") or {})
     for hint in hints:
@@ -159,7 +166,7 @@ def get_roller_hints_from_func(
 
     With `tensorcore_only`, return None in place of hints without `use_tc`.
     """
-    node, arch, top = PrimFuncNode(func_or_module), get_arch(arch), count("topk", topk)
+    node, arch, top = PrimFuncNode(func_or_module), get_arch(arch), hint_count("topk", topk)
     product = node._product()
     is_vector = product and 1 in (product.problem.m, product.problem.n)
     if product and (allow_gemv or not is_vector) and (hints := products.rank(product, arch, top)):
@@ -184,13 +191,3 @@ def retrieve_func_from_module(ir_module: Any) -> Any:
     if len(functions := list(ir_module.functions.values())) != 1:
         raise InvalidArgument(f"the module has {len(functions)} functions; pass the one to plan")
     return functions[0]
-
-
-def _function(func: Any) -> Any:
-    require_tir()
-    import tvm
-
-    func = retrieve_func_from_module(func) if isinstance(func, tvm.IRModule) else func
-    if not isinstance(func, tvm.tirx.PrimFunc):
-        raise InvalidArgument(f"expected a PrimFunc, got {type(func).__name__}; use te.create_prim_func for TE tensors")
-    return func

@@ -8,7 +8,8 @@ from importlib import import_module
 from math import prod
 from typing import Any
 
-from carver._dropin import count, extent, nests, products
+from carver._api import hint_count
+from carver._dropin import extent, nests, products
 from carver._dropin.base_template import BaseTemplate
 from carver._dropin.devices import TileDevice, element_type, get_arch
 from carver._dropin.nests import Access, Nest, along
@@ -22,7 +23,7 @@ from carver._dropin.policies import (
 from carver._dropin.products import Product
 from carver._environment import require_tir
 from carver._examples import Example
-from carver.errors import InvalidArgument, Unsupported
+from carver.errors import InvalidArgument, Unsupported, _integer
 from carver.formats import _DENSE_TYPES, E4M3, SMALL_FLOATS, _type_bits
 from carver.policy.search import TYPICAL_EXTENT
 from carver.targets import Target
@@ -73,7 +74,7 @@ class _Ready(BaseTemplate):
         return self._build() if self._func is None else self._func
 
     def get_hardware_aware_configs(self, arch: TileDevice | None = None, topk: int = 10) -> list[Any]:
-        arch, top = self.arch if arch is None else get_arch(arch), count("topk", topk)
+        arch, top = self.arch if arch is None else get_arch(arch), hint_count("topk", topk)
         if self._func is not None:
             return get_roller_hints_from_func(self._func, arch, top, allow_gemv=True) or []
         product = self._product(arch._row())
@@ -157,7 +158,7 @@ class ConvTemplate(_Ready):
     def _shapes(self) -> tuple[tuple[int, ...], ...]:
         """Return the images', the result's and the window's."""
         n, c, h, w, f, size, stride, dilation = (extent(name, getattr(self, name)) for name in "NCHWFKSD")
-        padding, span = count("P", self.P, least=0), dilation * (size - 1) + 1
+        padding, span = _integer("P", self.P, 0), dilation * (size - 1) + 1
         if span > min(h, w) + 2 * padding:
             raise InvalidArgument(f"the window spans {span} pixels, more than the {h} x {w} image padded by {padding}")
         rows, columns = ((side + 2 * padding - span) // stride + 1 for side in (h, w))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from carver import _api
 from carver._environment import require_tvm
-from carver.errors import InvalidArgument, Unsupported
+from carver.errors import InvalidArgument, Unsupported, _flag, _integer
 
 if TYPE_CHECKING:
     from carver._tuning.results import Tuning
@@ -32,16 +32,12 @@ def tune(
     after which compiling or running one candidate counts as a hang. A `dry_run` needs no GPU: it checks the candidates
     in the emulator, and times and stores nothing.
     """
-    if type(top) is not int or not 1 <= top <= MOST_CANDIDATES:
-        raise InvalidArgument(f"top must be an integer from 1 to {MOST_CANDIDATES}, got {top!r}")
+    top, dry_run = _integer("top", top, 1, MOST_CANDIDATES), _flag("dry_run", dry_run)
     if type(timeout) not in (int, float) or not 0 < timeout <= LONGEST_TIMEOUT:
         raise InvalidArgument(f"timeout must be above 0 and at most {LONGEST_TIMEOUT} seconds, got {timeout!r}")
-    if type(dry_run) is not bool:
-        raise InvalidArgument(f"dry_run must be True or False, got {dry_run!r}")
     if tracker is None and key is not None:
         raise InvalidArgument(f"the key {key!r} names the servers of a tracker; give the tracker too, as HOST:PORT")
-    is_auto = isinstance(target, str) and target.strip().lower() == "auto"
-    row, names = None if is_auto and not dry_run else _api.resolve_target(target), _api._names(constants)
+    row, names = None if _api.is_auto(target) and not dry_run else _api.resolve_target(target), _api._names(constants)
     if row and row.kind != "cuda" and not dry_run:
         raise Unsupported(f"the tuner times only NVIDIA's GPUs, and the target is {row.name}; a dry run checks any")
     require_tvm()

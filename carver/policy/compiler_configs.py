@@ -1,7 +1,6 @@
 """What the configs for tilelang's and Triton's autotuners share."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from carver.errors import InvalidArgument, _unknown
 from carver.hint import Hint
@@ -21,11 +20,6 @@ def tilelang_config(hint: Hint) -> dict[str, int]:
     """A loop with one slot has `num_stages=0`. With 1, tilelang would still try to copy asynchronously."""
     config = {key: getattr(hint, field) for key, field in TILELANG_KEYS.items()}
     return config | {"num_stages": 0} if hint.stages == 1 else config
-
-
-def require_count(name: str, value: Any) -> None:
-    if type(value) is not int or value < 1:
-        raise InvalidArgument(f"{name} must be an integer of at least 1, got {value!r}")
 
 
 def renamed(keys: Mapping[str, str], rename: Mapping[str, str | None] | None) -> dict[str, str]:

@@ -6,15 +6,15 @@ from functools import cache, cached_property
 from math import gcd
 from typing import Literal, NamedTuple
 
+from carver._config import WARPGROUP
 from carver._rounding import ceil_div
-from carver.errors import Unsupported, _unknown
+from carver.errors import Unsupported
 from carver.formats import E4M3, FP4, HALVES, Format, _type_bits
 from carver.intrinsics.catalogue import SERIES, Instruction, Scaling
 from carver.problem import Operand, Problem
 from carver.targets import Target
 
 TILELANG, TRITON = COMPILERS = ("tilelang", "triton")
-WARPGROUP = 128
 _BARRIER_BYTES = 1024  # also covers the alignment of the tiles
 
 Kind = Literal["dense", "weight-only", "scaled", "microscaled"]
@@ -60,8 +60,6 @@ class Tiling(NamedTuple):
 
 def work_of(problem: Problem, target: Target, compiler: str) -> Work:
     """Raises `Unsupported` if the compiler has no matrix instruction for the problem."""
-    if compiler not in COMPILERS:
-        raise _unknown("compiler", compiler, COMPILERS)
     a, b = problem.a, problem.b
     if a.dtype == b.dtype == "float32" and not problem.tf32 and not (a.narrow and b.narrow):
         raise Unsupported(f"{compiler}'s tiles multiply float32 as tf32, with 10 bits of mantissa; allow it with tf32")

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from importlib import import_module, util
 from typing import Any
 
-from carver._api import _problem, resolve_target
+from carver._api import hint_count, problem_of, resolve_target
 from carver.errors import Unavailable
 from carver.hint import Hint
 from carver.policy import compiler_search
-from carver.policy.compiler_configs import TILELANG_KEYS, renamed, require_count, tilelang_config
+from carver.policy.compiler_configs import TILELANG_KEYS, renamed, tilelang_config
 from carver.policy.compilers import TILELANG
 from carver.problem import Problem
 
@@ -29,8 +29,7 @@ def configs(
     `rename` maps keys to your own, or to None for one that your kernel lacks.
     """
     names = renamed({key: key for key in TILELANG_KEYS if split_k or key != "split_k"}, rename)
-    require_count("top", top)
-    problem, row = _problem(func_or_problem, (), False), resolve_target(target)
+    top, problem, row = hint_count("top", top), problem_of(func_or_problem), resolve_target(target)
     hints = compiler_search.rank(problem, row, TILELANG, top, split_k=split_k)
     return [{name: config[key] for name, key in names.items()} for config in map(tilelang_config, hints)]
 

@@ -7,13 +7,14 @@ import tilelang
 import tilelang.language as T
 import torch
 
+from carver._rounding import ceil_div
 from carver._tir import tvm_target
-from carver.errors import InvalidArgument, Unsupported, _unknown
+from carver.errors import InvalidArgument, Unsupported, _integer, _unknown
 from carver.formats import E4M3, E5M2, FP4
 from carver.hint import Hint
 from carver.intrinsics.catalogue import CATALOGUE
 from carver.policy import compiler_search, compilers
-from carver.policy.compiler_configs import TILELANG_KEYS, require_count, tilelang_config
+from carver.policy.compiler_configs import TILELANG_KEYS, tilelang_config
 from carver.policy.compilers import TILELANG, Work
 from carver.problem import Problem
 from carver.targets import Target
@@ -36,7 +37,7 @@ def program(problem: Problem, target: Target, config: Any, *, split_k: bool, off
         hint = _checked(work, config)
     row = CATALOGUE[hint.instruction]
     fields: dict[str, Any] = {TILELANG_KEYS[key]: value for key, value in tilelang_config(hint).items()}
-    row_bytes = -(-(problem.k or 0) * work.b_bits // 8)
+    row_bytes = ceil_div((problem.k or 0) * work.b_bits, 8)
     width = 1 if compilers.cannot_pad_words(work) and row_bytes % 8 == 4 else None
     tile = _dense.Tile(**fields, raster=hint.raster, staged_output=target.kind == "cuda", copy_width=width)
     m, n, k = (T.dynamic(name) if (extent := getattr(problem, name)) is None else extent for name in "mnk")
@@ -92,7 +93,7 @@ def _checked(work: Work, config: Any) -> Hint:
     for key, value in config.items():
         if key not in TILELANG_KEYS:
             raise _unknown("config key", key, TILELANG_KEYS)
-        require_count(key, value)
+        config[key] = _integer(key, value, 1)
     if missing := [key for key in TILELANG_KEYS if key not in config]:
         raise InvalidArgument(f"the config lacks {', '.join(missing)}")
     tiling = compiler_search.tiling_of(work, **{field: config[key] for key, field in TILELANG_KEYS.items()})
@@ -131,12 +132,9 @@ def compiled(func: Any, target: Target) -> Callable[..., Any]:
             out = torch.empty(shape, dtype=c.dtype.as_torch(), device=device)
         if out.numel() == 0:
             return out
-        if parts is None:
-            kernel(*inputs, out)
-        else:
-            kernel(
-                *inputs, torch.empty((int(parts.shape[0]), *shape), dtype=parts.dtype.as_torch(), device=device), out
-            )
+        if parts is not None:
+            inputs += (torch.empty((int(parts.shape[0]), *shape), dtype=parts.dtype.as_torch(), device=device),)
+        kernel(*inputs, out)
         return out
 
     return run
