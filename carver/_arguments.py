@@ -98,8 +98,7 @@ def check_tensors(
 
 
 def _check_strides(parameter: Parameter, view: View, symbols: Mapping[Var, int]) -> None:
-    compact = (prod(view.shape[axis + 1 :]) for axis in range(len(view.shape)))
-    strides = tuple(extent(step, symbols) for step in parameter.strides or compact)
+    strides = tuple(extent(step, symbols) for step in parameter.strides or compact_strides(view.shape))
     if 0 in view.shape or all(
         size == 1 or 0 <= step == wanted for size, step, wanted in zip(view.shape, view.strides, strides, strict=True)
     ):
@@ -107,6 +106,10 @@ def _check_strides(parameter: Parameter, view: View, symbols: Mapping[Var, int])
     if parameter.strides:
         raise InvalidArgument(f"{parameter.name} must have strides {strides}, none negative, got {view.strides}")
     raise InvalidArgument(f"{parameter.name} must be contiguous, with row-major strides; pass a compact copy")
+
+
+def compact_strides(shape: Sequence[int]) -> list[int]:
+    return [prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def reach(parameter: Parameter, view: View) -> int:

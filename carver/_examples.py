@@ -122,8 +122,7 @@ class Example:
         # The 16-bit type that holds both operands, if there is one.
         half = next((x for x in types if x in HALVES), "float16")
         half_fits = self.out != "int32" and all(x == half or _type_bits(x) <= 8 for x in types)
-        size, is_narrow = self.k * side.bits // 8, self._narrow_weights is not None
-        run = next((run for run in (16, 8, 4) if size % run == 0), 0)
+        run, is_narrow = _run_bytes(size := self.k * side.bits // 8), self._narrow_weights is not None
         narrow = Narrow(element=dtype, row_bytes=size * (run == 16), run_bytes=run % 16) if is_narrow else None
         in_runs = run in (4, 8) and (
             is_narrow or ("int" not in dtype and dtype != "float64" and not (half_fits and dtype != half))
@@ -161,8 +160,7 @@ class Example:
         half = "bfloat16" if any(map(self._is_grouped, (self.tokens, self.weights))) else "float16"
         grouped, folded = self._is_grouped(side), side.scale in (E8M0, E4M3)
         operand = self._decoded(side if folded else replace(side, group=0), half, buffers)
-        size = self._row_bytes(side)
-        run = next((run for run in (16, 8, 4) if size % run == 0), 0)
+        run = _run_bytes(size := self._row_bytes(side))
         narrow = Narrow(
             element=element,
             row_bytes=size * (run == 16 and element == side.element),
@@ -266,6 +264,11 @@ class Example:
         }
         weights = (values - zeros[spread]) * (2.0**powers)[spread]
         return small(tokens, a.element), [arrays[name] for name in self.constants], weights
+
+
+def _run_bytes(row_bytes: int) -> int:
+    """Return the longest aligned runs that rows of this size are made of, or 0."""
+    return next((run for run in (16, 8, 4) if row_bytes % run == 0), 0)
 
 
 def _decoder(side: _Storage) -> str:

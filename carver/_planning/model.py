@@ -50,13 +50,11 @@ def read(path: Path, serving: Serving) -> Workload:
         matmuls = Counter(model.matmuls(serving.degree, serving.expert_parallel))
     except Indivisible as error:
         raise Unsupported(f"--tp {serving.degree} cannot split this model: {error}. {model.alternatives()}") from None
-    entries = []
+    entries, layers = [], model.layers
     for tokens in serving.tokens:
         for (name, n, k, a, b, experts), count in matmuls.items():
             # Each token is a row for each expert that it chose. This GPU gets those of its own experts.
-            rows = (
-                tokens and experts and ceil_div(tokens * model.layers.experts_per_token * experts, model.layers.experts)
-            )
+            rows = tokens and experts and ceil_div(tokens * layers.experts_per_token * experts, layers.experts)
             try:
                 example = Example(m=rows or tokens, n=n, k=k, a=a, b=b, experts=experts * (experts > 1))
             except CarverError as error:

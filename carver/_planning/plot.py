@@ -48,10 +48,8 @@ def figure(problem: Problem, target: Target, compiler: str | None) -> Any:
     families = list(dict.fromkeys(each.family for each in shown))
     colours = [_CHOSEN, *(_COLOURS[families.index(each.family) % len(_COLOURS)] for each in shown[1:])]
 
-    picture, roof = (
-        Figure(figsize=(13, 5.5), layout="constrained"),
-        rivals.roofline(problem, target, shown[0].hint, tokens),
-    )
+    roof = rivals.roofline(problem, target, shown[0].hint, tokens)
+    picture = Figure(figsize=(13, 5.5), layout="constrained")
     left, right = picture.subplots(1, 2, width_ratios=(6, 5))
     where = f"{target.name}{f', for {compiler}' if compiler else ''}{f', at {tokens} tokens' * (problem.m is None)}"
     picture.suptitle(f"{problem}\nPredictions on {where}".replace("$", r"\$"), fontsize=10)

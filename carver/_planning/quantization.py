@@ -29,6 +29,11 @@ _FP8, _INT8 = _storage("fp8"), _storage("int8")
 
 def rule_of(config: Node) -> Rule:
     """Return the function that gives a module's scheme, or None if it has none."""
+    return _METHODS[method_of(config)](config)
+
+
+def method_of(config: Node) -> str:
+    """Return which of the methods that carver reads a quantization config has."""
     named = config["quant_method"].expect(str, "a name")
     if named is None:  # Older files have only the keys of their method.
         signs = {"quant_algo": "modelopt", "quantization": "modelopt", "config_groups": "compressed_tensors"}
@@ -40,7 +45,7 @@ def rule_of(config: Node) -> Rule:
     if method not in _METHODS:
         known = f"{_nearest(method, _METHODS)} It reads {', '.join(_METHODS)}"
         raise Unsupported(f"{config['quant_method'].place}: carver does not read {named!r}.{known}; {_REMEDY}")
-    return _METHODS[method](config)
+    return method
 
 
 class Names:
@@ -159,10 +164,8 @@ def _gptq(config: Node) -> Rule:
 
 
 def _awq(config: Node) -> Rule:
-    bits, group = (
-        count(_first(config, "bits", "w_bit"), 1, 8),
-        _group(_first(config, "group_size", "q_group_size"), 128),
-    )
+    bits = count(_first(config, "bits", "w_bit"), 1, 8)
+    group = _group(_first(config, "group_size", "q_group_size"), 128)
     weights = _integers(bits, group, zero=_flag(config["zero_point"], True))
     skipped = Names(_listed(config, "modules_to_not_convert"))
     return _unless(skipped, Scheme(weights), head=_flag(config["lm_head"], False))
@@ -197,9 +200,9 @@ def _bitsandbytes(config: Node) -> Rule:
 
 def _modelopt(config: Node) -> Rule:
     config = config["quantization"] if config["quantization"].value else config
-    skipped = Names(_listed(config, "exclude_modules", "ignore"), globs=True)
+    skipped = Names(excluded := _listed(config, "exclude_modules", "ignore"), globs=True)
     if plain_key(str(config["quant_algo"].value)) != "mixed_precision":
-        return _unless(skipped, _modelopt_scheme(config), head=bool(_listed(config, "exclude_modules", "ignore")))
+        return _unless(skipped, _modelopt_scheme(config), head=bool(excluded))
     layers = config["quantized_layers"]
     listed = layers.expect(dict, "an object") or {}
 
@@ -213,13 +216,8 @@ def _modelopt(config: Node) -> Rule:
 def _modelopt_scheme(config: Node) -> Scheme | None:
     if config["quant_algo"].value is None and "quant_algo" in config:  # Only the cache is quantized.
         return None
-    nvfp4, mxfp4, mxfp8, group = (
-        _storage("nvfp4"),
-        _storage("mxfp4"),
-        _storage("mxfp8"),
-        _group(config["group_size"], 128),
-    )
-    awq = _integers(4, group, zero=_flag(config["has_zero_point"], False))
+    nvfp4, mxfp4, mxfp8 = map(_storage, ("nvfp4", "mxfp4", "mxfp8"))
+    awq = _integers(4, _group(config["group_size"], 128), zero=_flag(config["has_zero_point"], False))
     schemes = {
         **dict.fromkeys(("fp8", "fp8_per_channel_per_token"), Scheme(_FP8, _FP8)),
         **dict.fromkeys(("fp8_pb_wo", "fp8_block_scales"), _fp8_blocks(128, 128)),

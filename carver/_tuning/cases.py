@@ -3,11 +3,11 @@
 from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import prod
 from typing import Any
 
 import numpy as np
 
+from carver._arguments import compact_strides
 from carver._tir import numpy_dtype
 
 
@@ -58,10 +58,6 @@ class Case:
     arguments: list[Array | float]  # An output's pattern is its poison.
     symbols: list[int]  # the values of `symbols_of` the parameters
     expected: list[Expected]
-
-
-def compact_strides(shape: list[int]) -> list[int]:
-    return [prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 _KINDS = {kind.__name__: kind for kind in (Array, Expected, Case)}

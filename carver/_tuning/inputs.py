@@ -10,9 +10,10 @@ import numpy as np
 from tvm import tirx
 
 from carver import _tir
+from carver._arguments import compact_strides
 from carver._compiled import symbols_of
 from carver._tir import Buffer, Expr, Load, Var, buffer_of, dtype_of, find, is_buffer, is_integer, numpy_dtype
-from carver._tuning.cases import Array, compact_strides
+from carver._tuning.cases import Array
 
 _PERIOD = 65521  # A prime, so that no two tiles hold the same data.
 _WIDEST_RANGE = 2.0**10

@@ -13,7 +13,7 @@ from carver import _tir
 from carver._compiled import symbols_of
 from carver._rounding import ceil_div
 from carver._tir import Buffer, Expr, Var, dtype_of, find, is_integer, numpy_dtype
-from carver._tuning.cases import Case, Expected, compact_strides
+from carver._tuning.cases import Case, Expected
 from carver._tuning.inputs import Inputs
 from carver.analysis.chains import ChainMatch
 from carver.analysis.layout import Axis
@@ -185,7 +185,7 @@ def _of_chain(match: ChainMatch, count: int) -> Case:
     read = [buffer for buffer in inputs.arrays if buffer not in set(match.outputs)]
     for buffer in read:
         inputs.spread(buffer, is_tokens=True)
-    if strided := [x.name for x, array in inputs.arrays.items() if array.strides != compact_strides(array.shape)]:
+    if strided := [x.name for x, array in inputs.arrays.items() if not array.is_compact]:
         raise Unsupported(f"the tuner checks only chains with compact buffers, and {strided[0]!r} has strides")
     tensors = {x: tvm.runtime.tensor(array.memory().reshape(array.shape)) for x, array in inputs.arrays.items()}
     on_cpu = tvm.compile(match.func.with_attr("global_symbol", "main"), "llvm")
