@@ -1,7 +1,6 @@
 """`carver calibrate`: measure the attached GPU, and describe it as a file that serves as a target."""
 
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
@@ -11,10 +10,10 @@ import tvm
 from carver import _api, _gpu_file, targets
 from carver._progress import with_progress
 from carver._tuning import probes, reference
-from carver._tuning.candidates import Candidate, Compiler, Request
+from carver._tuning.candidates import Candidate, Request, compilers
+from carver._tuning.card import row_of, warn_if_shared
 from carver._tuning.cases import to_plain
 from carver._tuning.fitting import CONSTANTS, Sweep, Timing
-from carver._tuning.pool import Pool
 from carver._tuning.stations import Batch, Station
 from carver._tuning.workers import Failed
 from carver.errors import CarverError, Unavailable
@@ -34,8 +33,7 @@ def calibrate(seconds: float) -> str:
             card = station.describe()
         except Unavailable as error:
             raise Unavailable(f"{str(error).partition(';')[0]}; calibrate on the machine that has the GPU") from None
-        if count := card["other_processes"]:
-            _log.warning("carver shares the %s with %d other processes, so times may be off", card["product"], count)
+        warn_if_shared(card)
         values = _described(card, station.survey())
         sweep = Sweep(list(_timings(station, _gpu_file.target_of(values, targets._known), seconds)))
     numbers = sweep.fit((*_RATES, *CONSTANTS), _STIFFNESS)
@@ -49,7 +47,7 @@ def calibrate(seconds: float) -> str:
 
 def _described(card: dict[str, Any], survey: dict[str, Any]) -> dict[str, Any]:
     """Return the keys that need no fit."""
-    row = targets._known(targets._from_device(card["product"], card["arch"], card["sms"]).name)
+    row = targets._known(row_of(card).name)
     # The constants are in clocks of a row's own rate. The driver gives the highest, which a busy GPU does not keep.
     is_own_row = row.sms == card["sms"] and row.name in card["product"].lower().replace(" ", "")
     clock = {"clock_ghz": row.clock_ghz} if is_own_row else {}
@@ -64,7 +62,7 @@ def _timings(station: Station, target: Target, seconds: float) -> Iterator[Timin
         found[request] = match
         jobs += [(request, Candidate(None, hint)) for hint in probes.hints(match.problem, target)]
     code: dict[Request, dict[Candidate, Any]] = {request: {} for request in found}
-    with closing(Pool([Compiler(seconds) for _ in os.sched_getaffinity(0)])) as pool:
+    with compilers(len(jobs), seconds) as pool:
         for (request, candidate), built in with_progress(pool.start(jobs), len(jobs), "compiled"):
             if isinstance(built, Failed):
                 _log.warning("carver drops %s, which did not compile: %s", candidate.hint, built)

@@ -1,6 +1,8 @@
 """Which hints are tried, and compiling them in workers."""
 
+import os
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -10,6 +12,7 @@ import tvm
 from carver import _api, _building, _cache
 from carver._chain import Chain
 from carver._compiled import record_of
+from carver._tuning.pool import Pool
 from carver._tuning.workers import Failed, Worker
 from carver.hint import Hint
 from carver.policy import chains, search
@@ -50,7 +53,12 @@ def contests(problem: Problem, target: Target, top: int) -> list[Contest]:
     return found
 
 
-class Compiler:
+def compilers(jobs: int, seconds: float) -> closing[Pool]:
+    """Return a pool that takes a `Request` with a `Candidate`, with a worker for each core that can have one."""
+    return closing(Pool([_Compiler(seconds) for _ in range(min(jobs, len(os.sched_getaffinity(0))))]))
+
+
+class _Compiler:
     """A member of a pool. The result of a job is what a bench takes, or `Failed`."""
 
     def __init__(self, seconds: float) -> None:
@@ -78,7 +86,7 @@ class Request(NamedTuple):
 
 
 class Builder:
-    """The part of a `Compiler` that is in its process."""
+    """The part of a `_Compiler` that is in its process."""
 
     def build(self, request: Request, candidate: Candidate) -> dict[str, Any]:
         found, target = _matched(request), request.target
@@ -93,7 +101,6 @@ class Builder:
         }
         if not request.dry_run:
             return result | {"main": main, "repack": record_of(compiled.repacker) if repacks else None}
-
         return result | {
             "main": for_emulator(compiled.program.func, target),
             "repack": for_emulator(compiled.repack_func(), target) if repacks else None,

@@ -1,14 +1,16 @@
 """What is recorded of the GPU that times."""
 
 import ctypes
+import logging
 from ctypes import byref, c_int, c_uint, c_ulonglong, c_void_p
 from functools import cache
 from typing import Any
 
-from carver import _device
+from carver import _device, targets
 
 _ATTRIBUTES = {"clock_khz": 13, "l2_bytes": 38, "threads_per_sm": 39, "shared_bytes": 97}  # CUdevice_attribute
 _MOST_PROCESSES = 256
+_log = logging.getLogger("carver")
 
 
 class _Process(ctypes.Structure):
@@ -29,6 +31,16 @@ def describe(tuner: int | None) -> dict[str, Any]:
         "driver": f"{release}{', ' * bool(release)}CUDA {version // 1000}.{version % 1000 // 10}",
         "other_processes": max(0, others),
     }
+
+
+def row_of(card: dict[str, Any]) -> targets.Target:
+    return targets._from_device(card["product"], card["arch"], card["sms"])
+
+
+def warn_if_shared(card: dict[str, Any], known: int = 0) -> None:
+    """`known` other processes have been warned of."""
+    if (count := card["other_processes"]) > known:
+        _log.warning("carver shares the %s with %d other processes, so times may be off", card["product"], count)
 
 
 @cache

@@ -108,19 +108,14 @@ class Session:
                 raise Unavailable(f"every server with the key {self._key!r} was busy for {seconds:g} s")
             time.sleep(_POLL_SECONDS)
         self._session = self._tracker.request(self._key)
-        if not self._has(_VERSIONS):
-            raise Unavailable(f"a server with the key {self._key!r} has no bench; start it with carver serve")
-        if (theirs := self._session.get_function(_VERSIONS)()) != _versions():
+        try:
+            versions = self._session.get_function(_VERSIONS)
+        except AttributeError:
+            raise Unavailable(f"a server with the key {self._key!r} has no bench; start it with carver serve") from None
+        if (theirs := versions()) != _versions():
             raise Unavailable(f"a server has {theirs} and this machine {_versions()}; they must be the same")
         self._ask = self._session.get_function(_ASK)
         return keys.count(self._key)
-
-    def _has(self, name: str) -> bool:
-        try:
-            self._session.get_function(name)
-        except AttributeError:
-            return False
-        return True
 
     def ask(self, method: str, arguments: Any, seconds: float) -> Any:
         """Return why the bench failed, or None, and its result."""

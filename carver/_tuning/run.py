@@ -1,20 +1,21 @@
 """One run of the tuner: compile, check and time, time the finalists again, store."""
 
 import logging
-import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import tvm
 
-from carver import _api, _cache, _store, targets
+from carver import _api, _cache, _store
 from carver._progress import with_progress
 from carver._rounding import ceil_div
 from carver._tuning import reference
-from carver._tuning.candidates import Candidate, Compiler, Contest, Request, contests
+from carver._tuning.candidates import Candidate, Contest, Request, compilers, contests
+from carver._tuning.card import row_of, warn_if_shared
 from carver._tuning.cases import to_plain
 from carver._tuning.pool import Lost, Pool
 from carver._tuning.remote import Address
@@ -43,19 +44,19 @@ def tune(
     """`target` is None for that of the GPU that measures."""
     if not dry_run:
         _store.check_writable()
-    with ExitStack() as stack:
-        first = RemoteStation(*servers, dry_run, seconds) if servers else Station(dry_run, seconds)
-        card = _first_card(stack.enter_context(closing(first)))
-        target = target or targets._from_device(card["product"], card["arch"], card["sms"])
+    station = partial(RemoteStation, *servers) if servers else Station
+    with closing(station(dry_run, seconds)) as first:
+        card = _first_card(first)
+        target = target or row_of(card)
         found = _api.match_for(func, target, constants, tf32)
         request = Request(tvm.ir.save_json(found.func), target, constants, tf32, dry_run)
         run = _Run(found, request, contests(found.problem, target, top))
         run.note(card)
         run.compile(seconds)
-        others = [RemoteStation(*servers, dry_run, seconds) for _ in range(first.servers - 1)] if servers else []  # type: ignore[attr-defined]
-        pool = stack.enter_context(closing(Pool([first, *others])))
-        run.screen(pool)
-        return run.finish(pool)
+        run.drop_duplicates()
+        with closing(Pool([first, *(station(dry_run, seconds) for _ in range(first.servers - 1))])) as pool:
+            run.screen(pool)
+            return run.finish(pool)
 
 
 def _first_card(station: Station) -> dict[str, Any]:
@@ -93,19 +94,16 @@ class _Run:
                 f"({card['arch']}); tune for the target 'auto', or on another GPU"
             )
         if card["arch"] and not known:
-            own = targets._from_device(card["product"], card["arch"], card["sms"])
+            own = row_of(card)
             if (own.name, own.sms) != (target.name, target.sms):
                 _log.warning("carver stores for the target %s what it times on a %s", target.name, card["product"])
-        if card["other_processes"] > (known["other_processes"] if known else 0):
-            count = card["other_processes"]
-            _log.warning("carver shares the %s with %d other processes, so times may be off", card["product"], count)
+        warn_if_shared(card, known["other_processes"] if known else 0)
         self._last_card = card
         self._cards[card["id"]] = max(card, known or card, key=lambda each: each["other_processes"])
 
     def compile(self, seconds: float) -> None:
         jobs = [x for x in self._candidates() if x not in self._trials or self._trials[x].status == "correct"]
-        workers = min(len(jobs), len(os.sched_getaffinity(0)))
-        with closing(Pool([Compiler(seconds) for _ in range(workers)])) as pool:
+        with compilers(len(jobs), seconds) as pool:
             results = pool.start([(self._request, job) for job in jobs])
             self._cases = {
                 contest.candidates[0].most_tokens: [to_plain(reference.case_of(self._found, x)) for x in contest.counts]
@@ -116,13 +114,12 @@ class _Run:
                     self._record({candidate: Outcome("failed", f"it did not compile: {code}")})
                 else:
                     self._code[candidate] = code
+
+    def drop_duplicates(self) -> None:
         for contest in self._contests:
             firsts: dict[str, int] = {}
             for place, candidate in enumerate(contest.candidates, 1):
-                if (
-                    candidate in self._code
-                    and (first := firsts.setdefault(self._code[candidate]["code"], place)) < place
-                ):
+                if (built := self._code.get(candidate)) and (first := firsts.setdefault(built["code"], place)) < place:
                     self._record({candidate: Outcome("duplicate", f"it has the code of choice {first}")})
 
     def screen(self, pool: Pool) -> None:
@@ -146,27 +143,19 @@ class _Run:
             self._progress.unlink(missing_ok=True)  # The next run may have a longer timeout, or a GPU that works.
         winners = tuple(map(self._winner, self._contests))
         card, others = self._last_card, max(each["other_processes"] for each in self._cards.values())
+        where = {"card": card["product"], "driver": card["driver"], "other_processes": others}
         path = None if self._request.dry_run else _store.path_of(self._about)
         _store.write(
             path,
             self._about,
             choices=[{"most_tokens": x.most_tokens, "hint": x.hint.to_dict()} for x in winners],
-            card=card["product"],
-            driver=card["driver"],
-            other_processes=others,
+            **where,
             date=datetime.now(UTC).isoformat(timespec="seconds"),
             trials=[trial._to_dict() for trial in trials],
         )
         if self._progress:
             self._progress.unlink(missing_ok=True)
-        return Tuning(
-            winners=winners,
-            trials=trials,
-            card=card["product"],
-            driver=card["driver"],
-            other_processes=others,
-            path=path,
-        )
+        return Tuning(winners=winners, trials=trials, path=path, **where)
 
     def _candidates(self) -> list[Candidate]:
         return [candidate for contest in self._contests for candidate in contest.candidates]

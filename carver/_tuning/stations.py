@@ -35,6 +35,8 @@ class Outcome(NamedTuple):
 class Station:
     """GPU 0 of this machine."""
 
+    servers = 1  # how many stations like it can work at once
+
     def __init__(self, dry_run: bool, seconds: float) -> None:
         self._worker, self._seconds = Worker(remote.BENCHES[dry_run]), seconds
 
@@ -103,12 +105,12 @@ class RemoteStation(Station):
 
     def __init__(self, tracker: remote.Address, key: str, dry_run: bool, seconds: float) -> None:
         self._worker, self._seconds = Worker(f"{remote.__name__}:Session", tracker, key, dry_run), seconds
-        self.servers, self._closed = 0, False  # how many had the key when it took one, or 0 while it has none
+        self.servers = 0  # how many had the key when it took one, or 0 while it has none
+        self._patience, self._closed = seconds + _SLACK_SECONDS, False
 
     def get_ready(self) -> None:
         try:
-            patience = self._seconds + _SLACK_SECONDS
-            self.servers = self.servers or self._worker.call("open", self._seconds, seconds=patience)
+            self.servers = self.servers or self._worker.call("open", self._seconds, seconds=self._patience)
         except Failed as failure:
             raise Gone(f"no server is to be had: {failure}") from None
 
@@ -121,8 +123,7 @@ class RemoteStation(Station):
 
     def _call(self, method: str, *arguments: Any) -> Any:
         try:
-            patience = self._seconds + _SLACK_SECONDS
-            fault, result = self._worker.call("ask", method, arguments, self._seconds, seconds=patience)
+            fault, result = self._worker.call("ask", method, arguments, self._seconds, seconds=self._patience)
         except Failed as failure:
             self.servers = 0
             if not self._closed:

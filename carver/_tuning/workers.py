@@ -8,7 +8,6 @@ import json
 import os
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import traceback
@@ -16,6 +15,7 @@ from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
+from subprocess import DEVNULL, Popen
 from typing import Any, NoReturn
 
 from carver._environment import require_tvm
@@ -107,16 +107,9 @@ class _Parent:
         ours, theirs = socket.socketpair()
         with theirs:
             if not self.is_clean:
-                command = [
-                    sys.executable,
-                    "-P",
-                    "-c",
-                    _START,
-                    json.dumps(list(map(str, sys.path))),
-                    str(theirs.fileno()),
-                ]
-                quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
-                self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], **quiet)  # type: ignore[call-overload]
+                path, handle = json.dumps(list(map(str, sys.path))), theirs.fileno()
+                command = [sys.executable, "-P", "-c", _START, path, str(handle)]
+                self._process = Popen(command, pass_fds=[handle], stdin=DEVNULL, stdout=DEVNULL)
             elif os.fork() == 0:
                 ours.close()
                 be_parent(theirs.detach())
