@@ -54,6 +54,13 @@ def test_a_bad_path_is_refused_before_anything_is_measured(name, words, tmp_path
     assert (tmp_path / "mine.toml").read_text() == "mine"
 
 
+def test_a_path_may_start_at_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(calibration, "calibrate", lambda seconds: "text")
+    assert [_cli.main(["calibrate", "--output=~/mine.toml"]) for _ in range(2)] == [0, 2]
+    assert (tmp_path / "mine.toml").read_text() == "text"
+
+
 @pytest.mark.parametrize("name", ["a100", "rtx3090", "h100", "b200", "rtx5090"])
 def test_each_probe_has_several_matrix_kernels_that_can_run(name):
     target = resolve_target(name)

@@ -1,11 +1,13 @@
 """Tuning through TVM's real tracker and servers, all on 127.0.0.1."""
 
+import logging
 import os
 import threading
 from contextlib import ExitStack
 
 import pytest
 import tuning_fakes
+import tvm
 from tuning_fakes import forked, free_port, kill, wait_until
 from tvm.rpc.server import PopenRPCServerState
 
@@ -24,6 +26,7 @@ def farm(script):
 
     def serve(name, address):
         os.environ["TUNING_SERVER"] = name
+        logging.getLogger("carver").addHandler(logging.FileHandler(script.folder / "warnings"))
         if name == "stock":
             PopenRPCServerState(
                 "127.0.0.1", free_port(), 65535, False, remote.address_of(address), "h100"
@@ -70,7 +73,17 @@ def test_a_candidate_that_crashes_or_hangs_leaves_its_server_serving(script, far
     notes = [trial.note for trial in tune(address, timeout=4).trials]
     assert notes == ["", "its process ended with signal 9 (Killed)", "it took more than 4 s", ""]
     script.write(HINTS, us=[4, 1, 2, 3])
-    assert (tune(address).hint, caplog.text) == (HINTS[1], "")
+    assert (tune(address).hint, caplog.text, (script.folder / "warnings").read_text()) == (HINTS[1], "", "")
+
+
+@pytest.mark.skipif(tvm.cuda(0).exist, reason="there is a GPU")
+def test_a_server_with_no_gpu_says_so_and_serves_dry_runs(script, farm, monkeypatch):
+    monkeypatch.setattr(candidates, "BUILDER", "tuning_fakes:Scheduler")
+    monkeypatch.setitem(remote.BENCHES, False, "carver._tuning.bench:Bench")
+    script.write(HINTS)
+    address, _ = farm("only")
+    assert "only dry runs here: no NVIDIA GPU is usable" in (script.folder / "warnings").read_text()
+    assert [trial.status for trial in tune(address, target="h100", dry_run=True).trials] == ["correct"] * 4
 
 
 def test_with_the_last_server_lost_the_run_ends(script, farm):

@@ -23,7 +23,7 @@ def tune(options: Namespace, example: Example, constants: Sequence[str]) -> None
 
 
 def calibrate(options: Namespace) -> None:
-    output = options.output
+    output = options.output and _files.expanded(options.output)
     if output and output.suffix.lower() != ".toml":
         raise InvalidArgument(f"a target's file ends in .toml, got {output}")
     if output and (output.exists() or not os.access(output.parent, os.W_OK)):

@@ -1,9 +1,11 @@
 """A bench at the other end of TVM's RPC. The server runs it in a worker, so a candidate cannot end the server."""
 
 import json
+import logging
 import multiprocessing
 import socket
 import time
+from contextlib import closing
 from functools import cache
 from typing import Any
 
@@ -23,7 +25,9 @@ _PROTOCOL = "carver's protocol 1"
 _METHODS = ("describe", "prepare", "check", "time")
 _POLL_SECONDS = 0.1
 _CONNECT_SECONDS = 10
+_DESCRIBE_SECONDS = 60
 _PORTS_TRIED = 100
+_log = logging.getLogger("carver")
 
 Address = tuple[str, int]
 
@@ -59,6 +63,7 @@ def start_server(tracker: Address, key: str, host: str, port: int) -> PopenRPCSe
     """Start TVM's server in a thread of this process, which must never start CUDA: each session is a fork of it."""
     _probe(tracker)
     workers.fork_from_here()
+    _warn_if_it_cannot_time()
     multiprocessing.set_start_method("fork", force=True)
     tvm_ffi.register_global_func(_VERSIONS, _versions)
     tvm_ffi.register_global_func(_ASK, _answer)
@@ -69,6 +74,15 @@ def start_server(tracker: Address, key: str, host: str, port: int) -> PopenRPCSe
         return PopenRPCServerState(host, port, end, tracker_addr=tracker, key=key, custom_addr=listens_on)
     except (OSError, ValueError) as error:
         raise Unavailable(f"cannot listen on {host}:{port} ({error}); choose another --host or --port") from None
+
+
+def _warn_if_it_cannot_time() -> None:
+    """This is no error, since a server with no GPU can still check for a dry run."""
+    with closing(Worker(BENCHES[False])) as bench:
+        try:
+            bench.call("describe", None, seconds=_DESCRIBE_SECONDS)
+        except Failed as failure:
+            _log.warning("carver can serve only dry runs here: %s", str(failure).partition(";")[0])
 
 
 @cache
