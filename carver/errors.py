@@ -80,7 +80,7 @@ def _flag(name: str, value: Any) -> bool:
 
 
 def _truth(name: str, value: Any) -> None:
-    """Like `_flag`, for what has always taken 0 and 1 too."""
+    """Like `_flag`, but 0 and 1 are taken too."""
     if getattr(value, "ndim", 0) or value not in (True, False):
         _flag(name, value)
 

@@ -95,7 +95,7 @@ _H100 = Target(
     l2_bytes_per_clock=64,
     shared_bytes=227 * _KIB,
     cluster_blocks=8,
-    cluster_domains=(16,) * 7 + (8,),  # Cards differ. This fits where the two that we measured needed a second wave.
+    cluster_domains=(16,) * 7 + (8,),  # Cards differ. This fits where two of them needed a second wave.
 )
 
 # With no GPU attached, TVM compiles AMD's kernels for blocks of at most 256 threads.
