@@ -1,0 +1,42 @@
+"""What `carver.relax.compile` leaves to dlight's rules, where TVM alone would get it wrong."""
+
+import numpy as np
+import pytest
+from forms import field, integers, pack
+from graphs import module_of, run, scheduled
+from tvm import relax, te
+from tvm.relax import op
+
+CODES = integers((4, 64), "uint8", 0, 0, 4)
+WORDS = pack(CODES, "uint32", 2)
+
+
+def result_of(body, *inputs):
+    return run(scheduled(module_of(body, inputs, [], "inputs")), inputs, [])
+
+
+def test_codes_that_a_formula_reads_in_reverse():
+    def unpacked(words):
+        return te.compute(CODES.shape, lambda j, k: field(words[j, (63 - k) // 16], (63 - k) % 16, 2))
+
+    np.testing.assert_array_equal(result_of(lambda builder, x: builder.emit_te(unpacked, x), WORDS), CODES[:, ::-1])
+
+
+def test_codes_that_a_later_operator_reverses():
+    def body(_, words):
+        shifted = op.right_shift(op.expand_dims(words, 2), relax.const(np.arange(0, 32, 2, dtype=np.uint32)))
+        return op.flip(op.reshape(op.bitwise_and(shifted, relax.const(3, "uint32")), CODES.shape), 1)
+
+    np.testing.assert_array_equal(result_of(body, WORDS), CODES[:, ::-1])
+
+
+@pytest.mark.parametrize("rows", [4, 40])
+def test_a_vector_times_rows_that_do_not_fill_a_block_writes_only_those(rows):
+    x, weights = integers((1, 64), "float32", 0), integers((rows, 64), "float32", 1)
+    np.testing.assert_array_equal(result_of(lambda _, x, w: op.linear(x, w), x, weights), x @ weights.T)
+
+
+def test_a_product_with_a_vector_whose_result_is_reversed():
+    x, weights = integers((1, 32), "float32", 0), integers((40, 32), "float32", 1)
+    result = result_of(lambda _, x, w: op.flip(op.linear(x, w), 1), x, weights)
+    np.testing.assert_array_equal(result, (x @ weights.T)[:, ::-1])
