@@ -16,6 +16,8 @@ from carver.formats import E4M3, E5M2
 from carver.schedules import narrow_floats
 from carver.targets import Target
 
+_OVERFLOWING = (tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift, tirx.BitwiseNot)
+
 
 def for_codegen(func: tirx.PrimFunc, target: Target, *, users_loops: bool = False) -> tirx.PrimFunc:
     """Return a copy with variables of its own, 64-bit offsets where they are needed, and nothing that is not C++.
@@ -46,7 +48,18 @@ def for_codegen(func: tirx.PrimFunc, target: Target, *, users_loops: bool = Fals
     loops = [loop.loop_var for loop in _tir.find(body, tirx.For)] if users_loops else []
     numbers = {var.name for var in (*func.params, *_tir.find(sizes, _tir.Var), *loops) if not _tir.is_buffer(var)}
     body = _tir.rewrite(body, (Load, tirx.BufferStore, tirx.FloatImm, tirx.Cast), change)
+    body = _tir.rewrite(body, _OVERFLOWING, _wrapped) if target.kind == "cuda" else body
     return _with_plain_names(func.with_body(body), numbers)
+
+
+def _wrapped(node: Expr) -> Expr:
+    """C computes with a narrow integer as an `int`, and TVM does not cut the result: `q << 4 >> 4` would be `q`."""
+    dtype, is_unary = _tir.dtype_of(node), isinstance(node, tirx.BitwiseNot)
+    if dtype == "bool" and is_unary:
+        return tirx.Not(node.a)
+    if dtype not in ("int8", "uint8", "int16", "uint16"):
+        return node
+    return type(node)(*(x.astype("uint32") for x in ((node.a,) if is_unary else (node.a, node.b)))).astype(dtype)
 
 
 def _with_strides_as_tvm_binds_them(func: tirx.PrimFunc) -> tirx.PrimFunc:
