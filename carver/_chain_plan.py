@@ -173,8 +173,8 @@ class Plan:
         columns = self.elements * result.size // outputs
         lanes = arrange(self.layouts[step.operand], self.layouts[step.result], step.axis, columns)
         across, down = (row.m, row.n) if lanes.field == "a" else (row.n, row.m)
-        tiles = sum(reordered(first, lanes.order) < columns for first in range(0, columns + -columns % LINE, across))
-        return Tiling(lanes, columns, across, tiles, outputs + -outputs % down, depth + -depth % row.k)
+        tiles = sum(reordered(first, lanes.order) < columns for first in range(0, round_up(columns, LINE), across))
+        return Tiling(lanes, columns, across, tiles, round_up(outputs, down), round_up(depth, row.k))
 
     def global_loads(self, group: Group) -> int:
         """Return the loads from global memory for one point of a pointwise group."""
@@ -201,7 +201,7 @@ class Plan:
 
         needed = 28 + 2 * max(values(group) for phase in self.phases for group in phase)
         needed = max(needed, 64 * (self.row.m > 8))  # ptxas refuses the wide instructions under a lower cap.
-        return min(needed + -needed % 8, self.target.most_registers)
+        return min(round_up(needed, 8), self.target.most_registers)
 
     @cached_property
     def blocks_per_sm(self) -> int:

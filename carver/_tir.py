@@ -4,7 +4,7 @@ Whatever differs between the two is decided here, by `_IS_APACHE`.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import ml_dtypes
@@ -108,6 +108,11 @@ def uses(root: Any, *variables: Var) -> bool:
     return not set(variables).isdisjoint(find(root, Var))
 
 
+def buffers_of(root: Any) -> set[Buffer]:
+    """Return the buffers that are read under `root`."""
+    return {buffer_of(load) for load in find(root, Load)}
+
+
 def rewrite(root: Any, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Any:
     """Replace each node of type `kind` with `change(node)`, children first."""
     if _IS_APACHE:
@@ -144,13 +149,19 @@ def parts_without(expr: Expr, var: Var) -> Iterator[Expr]:
             yield from parts_without(operand, var)
 
 
+def with_indices(access: Load | tirx.BufferStore, indices: Iterable[Expr]) -> Any:
+    if isinstance(access, Load):
+        return tirx.BufferLoad(buffer_of(access), list(indices))
+    return tirx.BufferStore(access.buffer, access.value, list(indices))
+
+
 def within_bounds(expr: Expr) -> Expr:
     """Clamp the indices of every load to its buffer."""
 
     def clamp(load: Load) -> Load:
         ends = (cast("int64", size) - 1 for size in buffer_of(load).shape)
         indices = (tirx.max(tirx.min(cast("int64", i), end), 0) for i, end in zip(load.indices, ends, strict=True))
-        return tirx.BufferLoad(buffer_of(load), list(indices))
+        return with_indices(load, indices)
 
     return rewrite(expr, Load, clamp)
 

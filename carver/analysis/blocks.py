@@ -16,6 +16,7 @@ from carver._tir import (
     Var,
     bare,
     buffer_of,
+    buffers_of,
     constant,
     dtype_of,
     find,
@@ -26,6 +27,7 @@ from carver._tir import (
     same,
     substitute,
     uses,
+    with_indices,
 )
 from carver.analysis.limits import MOST_OPERATIONS, Size, check_inlined, sizes_of
 from carver.analysis.signs import with_hidden_signs
@@ -174,12 +176,9 @@ def _read_ragged_block(realize: SBlockRealize, loops: tuple[tirx.For, ...], keep
         indices = [
             index if uses(index, *words) or not uses(index, *rows) else _exactly(index) for index in node.indices
         ]
-        indices = [bare(index) if bare(index) in extents else index for index in indices]
-        if isinstance(node, Load):
-            return tirx.BufferLoad(buffer_of(node), indices)
-        return tirx.BufferStore(node.buffer, node.value, indices)
+        return with_indices(node, (bare(index) if bare(index) in extents else index for index in indices))
 
-    words = {buffer_of(load) for load in find(block.store, Load)} - {buffer_of(load) for load in find(parts[2], Load)}
+    words = buffers_of(block.store) - buffers_of(parts[2])
     store, init, condition = rewrite(parts, (Load, tirx.BufferStore), simplified)
     reduced = tuple(var for var in extents if uses([bindings[iterator] for iterator in block.reduced], var))
     return replace(

@@ -19,6 +19,7 @@ from carver._tir import (
     bare,
     bits_of,
     buffer_of,
+    buffers_of,
     constant,
     dtype_of,
     find,
@@ -29,7 +30,6 @@ from carver._tir import (
 from carver.analysis.contractions import LONGEST_AXIS, Sums
 from carver.analysis.definitions import Definitions, definitions_of
 from carver.analysis.limits import may_hold_a_sum
-from carver.analysis.product import buffers_of
 from carver.analysis.steps import NotAChain, Steps
 from carver.problem import Operand
 
@@ -134,7 +134,7 @@ def _chain(
         (sizes(arrays[s.result], arrays[s.operand], s.axis) for s in steps.steps if s.operand is not None), key=prod
     )
     count, parameters = outputs[0].shape[batch[outputs[0]]], [p for p in parameters_of(func) if p in batch]
-    inputs = set().union(*(buffers_of(value) for _, value in definitions.values())) - set(definitions)
+    inputs = buffers_of([value for _, value in definitions.values()]) - set(definitions)
     problem = Chain(
         batch=constant(count),
         m=m,

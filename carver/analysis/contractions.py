@@ -21,6 +21,7 @@ from carver._tir import (
     rewrite,
     substitute,
     uses,
+    with_indices,
 )
 from carver.analysis.blocks import Block
 from carver.analysis.steps import Extents, NotAChain, Steps
@@ -137,7 +138,7 @@ def _folded(node: Expr) -> Expr:
     """Settle the indices and the choices that a component's number decides."""
     simplify = Analyzer().simplify
     if isinstance(node, Load):
-        return tirx.BufferLoad(buffer_of(node), [x if find(x, Load) else simplify(x) for x in node.indices])
+        return with_indices(node, (x if find(x, Load) else simplify(x) for x in node.indices))
     if (parts := branches(node)) is None or find(parts[0], (Load, Var)):
         return node
     return parts[1] if constant(simplify(parts[0])) else parts[2]

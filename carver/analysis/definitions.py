@@ -14,6 +14,7 @@ from carver._tir import (
     Var,
     bare,
     buffer_of,
+    buffers_of,
     constant,
     dtype_of,
     find,
@@ -25,8 +26,8 @@ from carver._tir import (
 )
 from carver.analysis.blocks import Block, Equations, read_blocks
 from carver.analysis.layout import analyzer_over
-from carver.analysis.match import _simplified
-from carver.analysis.product import buffers_of, term_of
+from carver.analysis.product import term_of
+from carver.analysis.simplifying import simplified
 
 # Each buffer's block with its value, or the term that it sums, after those that it reads. Elementwise producers are
 # inlined.
@@ -72,7 +73,7 @@ def _defined(block: Block, value: Expr) -> tuple[Block, Expr]:
         element = analyzer.simplify(node.a // size.b)
         return node.a if analyzer.can_prove(tirx.all(element >= 0, element < size.a)) else node
 
-    return block, _simplified(rewrite(value, tirx.FloorMod, unwrapped), replace(block, extents=extents))
+    return block, simplified(rewrite(value, tirx.FloorMod, unwrapped), extents)
 
 
 def _apart(realize: SBlockRealize) -> tirx.Stmt:

@@ -8,9 +8,8 @@ from operator import mul
 import numpy as np
 from tvm import tirx
 
-from carver._tir import Buffer, Expr, bits_of, dtype_of, is_integer, uses
+from carver._tir import Buffer, Expr, bits_of, buffers_of, dtype_of, is_integer, uses
 from carver.analysis.layout import Side
-from carver.analysis.product import buffers_of
 from carver.analysis.tables import holds, is_lossless, possible_values, run_length, without_widening
 
 _SMALLEST_NORMAL = 2.0**-126  # of float32, under which the sums are no more exact than bfloat16 is

@@ -1,9 +1,8 @@
 """Iterators fused into the axes of a matmul, and operands that are plain matrices over those axes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from operator import mul
+from math import prod
 from typing import NamedTuple
 
 import tvm
@@ -41,7 +40,7 @@ class Axis:
 
     @property
     def extent(self) -> Expr:
-        return Analyzer().simplify(reduce(mul, (cast("int64", e) for e in self.extents.values()), cast("int64", 1)))
+        return Analyzer().simplify(size_of(self.extents.values()))
 
     @property
     def size(self) -> int | None:
@@ -49,10 +48,7 @@ class Axis:
 
     def fused(self) -> Expr:
         """Return the fused index in terms of the user's iterators."""
-        index = cast("int64", 0)
-        for var, extent in self.extents.items():
-            index = index * cast("int64", extent) + cast("int64", var)
-        return index
+        return flatten(self.extents, self.extents.values())
 
     def parts(self) -> dict[Var, Expr]:
         """Return the user's iterators in terms of the fused index."""
@@ -96,6 +92,17 @@ class Matrix:
         return max(1, bits_of(self.buffer) // 8)
 
 
+def size_of(extents: Iterable[Expr]) -> Expr:
+    return prod((cast("int64", extent) for extent in extents), start=cast("int64", 1))
+
+
+def flatten(indices: Iterable[Expr], extents: Iterable[Expr | int]) -> Expr:
+    flat = cast("int64", 0)
+    for index, extent in zip(indices, extents, strict=True):
+        flat = flat * cast("int64", extent) + cast("int64", index)
+    return flat
+
+
 def unflatten(index: Expr, extents: Sequence[Expr]) -> list[Expr]:
     parts = []
     for extent in reversed(extents[1:]):
@@ -106,10 +113,7 @@ def unflatten(index: Expr, extents: Sequence[Expr]) -> list[Expr]:
 
 def flat_index(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
     """Return the offset of an element in a compact buffer."""
-    offset = cast("int64", 0)
-    for index, size in zip(indices, buffer.shape, strict=True):
-        offset = offset * cast("int64", size) + cast("int64", index)
-    return offset
+    return flatten(indices, buffer.shape)
 
 
 def offset_of(buffer: Buffer, indices: Sequence[Expr]) -> Expr:

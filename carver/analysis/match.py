@@ -3,34 +3,33 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tvm import tirx
 
-from carver import _tir
 from carver._tir import (
     Buffer,
     Expr,
-    Load,
     Var,
     bits_of,
-    buffer_of,
+    buffers_of,
     constant,
     dtype_of,
     is_buffer,
     is_integer,
     parameters_of,
-    rewrite,
     uses,
 )
 from carver.analysis.blocks import Block, Equations, read_blocks
 from carver.analysis.experts import Experts, find_experts
-from carver.analysis.layout import Axis, Side, analyzer_over, as_matrix
+from carver.analysis.layout import Axis, Side, as_matrix
 from carver.analysis.limits import check_emitted, may_hold_a_sum
 from carver.analysis.operands import Source, read_operands
 from carver.analysis.outputs import Output, cropped, output_of
-from carver.analysis.product import buffers_of, iterator_kinds, split_product, term_of
+from carver.analysis.product import iterator_kinds, split_product, term_of
 from carver.analysis.selects import as_search_trees
-from carver.analysis.tables import with_one_word, without_widening
+from carver.analysis.simplifying import simplified
+from carver.analysis.tables import without_widening
 from carver.errors import Unsupported
 from carver.formats import _type_name
 from carver.problem import _LARGEST_EXTENT, Problem
@@ -78,37 +77,46 @@ def match(func: tirx.PrimFunc) -> Match | None:
     return _match(func, read_blocks(func))
 
 
+class _Product(NamedTuple):
+    main: Block  # without the expert's iterator, if it is grouped
+    left: Expr
+    right: Expr
+    experts: Experts | None
+
+
 def _match(func: tirx.PrimFunc, blocks: list[Block | None], *, grouped: bool = False) -> Match | None:
-    written = {block.store.buffer for block in blocks if block and block.store}
-    read = set().union(
-        *(buffers_of(block.store.value) - {block.store.buffer} for block in blocks if block and block.store)
-    )
     if not any(block and term_of(block) is not None for block in blocks):
         return None
+    every_store = [block.store for block in blocks if block and block.store]
+    read = {buffer for store in every_store for buffer in buffers_of(store.value) - {store.buffer}}
     equations, values, found = Equations(), {}, None
     for block in filter(None, blocks):
-        if block.store and (block.is_elementwise or (block.writes_corner and block.store.buffer not in read)):
+        if block.store is None:
+            continue
+        if block.is_elementwise or (block.writes_corner and block.store.buffer not in read):
             values[block] = equations.define(block)
-        elif (
-            found is None
-            and (term := term_of(block)) is not None
-            and (found := _product(block, equations.inline(term)))
-        ):
-            values[block] = block.store.value if block.store else term
-            original = block
-        elif found is None and (unrolled := block.unrolled()) is not None:
+        elif found is not None:
+            continue
+        elif (term := term_of(block)) is not None and (found := _product(block, equations.inline(term))):
+            values[original := block] = block.store.value
+        elif (unrolled := block.unrolled()) is not None:
             values[block] = equations.define(unrolled)
-    if found is None or (grouped and found[3] is None):
+    if found is None or (grouped and found.experts is None):
         return None
-    main, left, right, experts = found
-    _check_fusable(func, blocks, main, values, written, read)
+    _check_fusable(func, blocks, found.main, values, {store.buffer for store in every_store}, read)
 
     parameters = set(parameters_of(func))
     stores = {block: value for block, value in values.items() if block.store and block.store.buffer in parameters}
     if not stores:
         raise Unsupported("the matmul's result reaches no parameter of the function; make it an output")
+    return _normalised(func, found, original, stores)
+
+
+def _normalised(func: tirx.PrimFunc, found: _Product, original: Block, stores: dict[Block, Expr]) -> Match:
+    """`original` is the sum as it was written, and `stores` has the value of each block that writes a parameter."""
+    main, left, right, experts = found
     main = main if original in stores or experts else cropped(main, stores)
-    left, right = (as_search_trees(_simplified(side, main)) for side in (left, right))
+    left, right = (as_search_trees(simplified(side, main.extents)) for side in (left, right))
     check_emitted("the product", [left, right])
     check_emitted("the epilogue", [value for block, value in stores.items() if block is not original])
     batch, m, n, k = _axes(main, left, right, experts)
@@ -142,43 +150,17 @@ def _match(func: tirx.PrimFunc, blocks: list[Block | None], *, grouped: bool = F
     return Match(func=func, problem=problem, **axes, a=a, b=b, total=total, outputs=outputs, experts=experts)
 
 
-def _product(block: Block, term: Expr) -> tuple[Block, Expr, Expr, Experts | None] | None:
+def _product(block: Block, term: Expr) -> _Product | None:
     """Return the block and its two operands if it is a matmul, which may be grouped."""
-    term = _simplified(term, block)
+    term = simplified(term, block.extents)
     if grouped := find_experts(block, term):
         main, inner, experts = grouped
         for left, right in (sides, sides[::-1]) if (sides := split_product(main, inner)) else ():
             kinds = iterator_kinds(main, left, right)
             if not uses(left, experts.var) and not kinds["batch"] and set(kinds["m"]) == {experts.row}:
-                return main, left, right, experts
+                return _Product(main, left, right, experts)
     sides = split_product(block, term)
-    return sides and (block, *sides, None)
-
-
-def _simplified(value: Expr, main: Block) -> Expr:
-    """Simplify indices, which a reshape leaves seeming to use every iterator, and drop what has no effect.
-
-    That is padding that is never read, and a zero point of zero.
-    """
-    analyzer = analyzer_over(main.extents)
-
-    def unwrapped(node: tirx.FloorMod) -> Expr:
-        """TVM keeps the `i % tokens` of a reshape if that size is symbolic."""
-        return node.a if analyzer.can_prove(node.a >= 0) and analyzer.can_prove(node.a < node.b) else node
-
-    def simplify(index: Expr) -> Expr:
-        return index if _tir.find(index, Load) else rewrite(analyzer.simplify(index), tirx.FloorMod, unwrapped)
-
-    def change(node: Expr) -> Expr:
-        if isinstance(node, Load):
-            return tirx.BufferLoad(buffer_of(node), list(map(simplify, node.indices)))
-        if isinstance(node, tirx.Sub):
-            return node.a if _tir.is_zero(node.b) else node
-        if (parts := _tir.branches(node)) is None or _tir.find(parts[0], Load):
-            return node
-        return parts[1] if analyzer.can_prove(parts[0]) else with_one_word(node)
-
-    return rewrite(value, (Load, tirx.Sub, tirx.Select, _tir.Call), change)
+    return sides and _Product(block, *sides, None)
 
 
 def _check_fusable(
@@ -237,5 +219,5 @@ def _axes(main: Block, left: Expr, right: Expr, experts: Experts | None) -> list
 
 
 def _parameters(func: tirx.PrimFunc, values: list[Expr | None]) -> tuple[Buffer, ...]:
-    read = set().union(*(buffers_of(value) for value in values if value is not None))
+    read = buffers_of([value for value in values if value is not None])
     return tuple(parameter for parameter in parameters_of(func) if parameter in read)

@@ -9,12 +9,12 @@ from tvm import tirx
 
 from carver._tir import (
     Analyzer,
-    Buffer,
     Expr,
     Load,
     Var,
     bits_of,
     buffer_of,
+    buffers_of,
     dtype_of,
     find,
     is_integer,
@@ -114,10 +114,6 @@ def iterator_kinds(main: Block, left: Expr, right: Expr) -> dict[str, list[Var]]
         in_a, in_b = uses(left, var), uses(right, var)
         kinds["batch" if in_a and in_b else "n" if in_b else "m"].append(var)
     return kinds
-
-
-def buffers_of(value: Expr) -> set[Buffer]:
-    return {buffer_of(load) for load in find(value, Load)}
 
 
 def _changes_at_each_step(value: Expr, main: Block) -> bool:

@@ -21,6 +21,7 @@ from carver._tir import (
     same,
     substitute,
     uses,
+    with_indices,
 )
 from carver.analysis.layout import analyzer_over
 
@@ -57,7 +58,8 @@ class Steps:
         return value
 
     def output(self, place: Load, value: Expr, extents: Extents) -> None:
-        shape, place = tuple(extents.values()), _plain(substitute(place, self._renaming(extents)))
+        shape, place = tuple(extents.values()), substitute(place, self._renaming(extents))
+        place = with_indices(place, map(bare, place.indices))
         contiguous = (found := self._slice(place)) is not None and found[1] == shape
         result = self._add(self._name(place), shape, "output", contiguous)
         self.places[result] = place
@@ -132,7 +134,7 @@ class Steps:
             return tirx.max(tirx.min(index, size - 1), 0)
 
         def change(load: Load) -> Load:
-            load = tirx.BufferLoad(buffer_of(load), list(map(bounded, load.indices, buffer_of(load).shape)))
+            load = with_indices(load, map(bounded, load.indices, buffer_of(load).shape))
             if buffer_of(load) in self.numbers or (found := self._slice(load)) is None or not found[1]:
                 return load
             place, shape = found
@@ -172,7 +174,3 @@ class Steps:
     @staticmethod
     def _name(place: Load) -> str:
         return buffer_of(place).name + "".join(f"[{int(x)}]" for x in place.indices if constant(x) is not None)
-
-
-def _plain(load: Load) -> Load:
-    return tirx.BufferLoad(buffer_of(load), list(map(bare, load.indices)))

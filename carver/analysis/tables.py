@@ -111,20 +111,6 @@ def without_widening(value: Expr) -> Expr:
     return value
 
 
-def with_one_word(choice: Expr) -> Expr:
-    """Return a choice between fields of two words of one buffer, as concatenation gives, with one load for both."""
-    condition, *sides = _tir.branches(choice) or ()
-    first, second = (find(side, Load) for side in sides)
-    if not first or not second or not is_integer(first[0]) or not buffer_of(first[0]).same_as(buffer_of(second[0])):
-        return choice
-    if _tir.same(first[0], second[0]) or not all(_tir.same(x, loads[0]) for loads in (first, second) for x in loads):
-        return choice
-    pairs = zip(first[0].indices, second[0].indices, strict=True)
-    indices = [i if _tir.same(i, j) else tirx.Select(condition, i, j.astype(dtype_of(i))) for i, j in pairs]
-    word = tirx.BufferLoad(buffer_of(first[0]), indices)
-    return _tir.rewrite(choice, Load, lambda _: word)
-
-
 def words_of(value: Expr, side: Side) -> list[Load]:
     """Return the loads that may hold codes, likeliest first: codes outnumber zero points and group indices."""
     loads = [x for x in find(value, Load) if (is_integer(x) or bits_of(x) <= 8) and uses(x, side.k.index)]

@@ -1,6 +1,7 @@
 """AMD's instructions, which reach TIR as calls of LLVM's intrinsics."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from tvm import ir
 from tvm.target import codegen
@@ -21,8 +22,8 @@ _INTRINSICS = {
 # The functions that carver links into a kernel.
 _FUNCTIONS = {
     **amd_matrix.WRAPPED,
-    "carver_global_address": Entry(amd_data.global_address),
-    "carver_shared_address": Entry(amd_data.shared_address),
+    "carver_global_address": Entry(partial(amd_data.address, "global")),
+    "carver_shared_address": Entry(partial(amd_data.address, "shared")),
 }
 
 

@@ -112,30 +112,18 @@ def _scheduling_barrier(intrinsic: Intrinsic) -> Evaluator:
     return lambda strand: None
 
 
-def global_address(intrinsic: Intrinsic) -> Evaluator:
-    """Stands for LLVM's `ptrtoint`, which TVM cannot emit."""
-    intrinsic.require("int64", "pointer")
+def address(space: str, intrinsic: Intrinsic) -> Evaluator:
+    """Stands for LLVM's `ptrtoint`, which TVM cannot emit, of a pointer to "global" or "shared" memory."""
+    is_shared = space == "shared"
+    intrinsic.require("int32" if is_shared else "int64", "pointer")
     pointer, dtype = intrinsic.value(0), value_type(intrinsic.call)[0]
 
     def convert(strand: Strand) -> Any:
-        address = pointer(strand)
-        if (strays := strand.active(address) >= SHARED_WINDOW).any():
-            raise strand.fault("takes the global address of something that is in shared memory", strays)
-        return address.astype(dtype)
-
-    return convert
-
-
-def shared_address(intrinsic: Intrinsic) -> Evaluator:
-    """Stands for `ptrtoint` too. It tells LLVM that a tensor load may write the buffer, which a constant does not."""
-    intrinsic.require("int32", "pointer")
-    pointer, dtype = intrinsic.value(0), value_type(intrinsic.call)[0]
-
-    def convert(strand: Strand) -> Any:
-        address = pointer(strand)
-        if (strays := strand.active(address) < SHARED_WINDOW).any():
-            raise strand.fault("takes the shared address of something that is not in shared memory", strays)
-        return address.astype(dtype)
+        value = pointer(strand)
+        if (strays := (strand.active(value) >= SHARED_WINDOW) != is_shared).any():
+            where = "not in" if is_shared else "in"
+            raise strand.fault(f"takes the {space} address of something that is {where} shared memory", strays)
+        return value.astype(dtype)
 
     return convert
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from carver._rounding import ceil_div, round_up
 from carver.emulator import divergence, threads
 from carver.emulator.expressions import Semantics
 from carver.emulator.faults import Diverged, EmulationError
@@ -69,7 +70,7 @@ class Launch:
         device.launches += 1
         grid, shape = self.shape("blockIdx"), self.shape("clusterCtaIdx")
         counts = [whole // part for whole, part in zip(grid, shape, strict=True)]
-        warps = math.prod(shape) * -(-math.prod(self.shape("threadIdx")) // self.warp_size)
+        warps = math.prod(shape) * ceil_div(math.prod(self.shape("threadIdx")), self.warp_size)
         allowance = 0.0
         for number in range(math.prod(counts)):
             # Each cluster brings an equal share of the limit, so that the first one already shows a launch too large.
@@ -98,7 +99,7 @@ class Launch:
         # The dynamic allocation follows the static ones.
         for allocation in sorted(self.program.shared, key=lambda allocation: allocation.size is None):
             size = self.dynamic_shared_bytes if allocation.size is None else allocation.size
-            start += -start % max(allocation.alignment, WIDEST_ACCESS)
+            start = round_up(start, max(allocation.alignment, WIDEST_ACCESS))
             values[allocation.slot] = self.vendor.shared_buffer(allocation.name, block, start, size)
             block.shared.append(values[allocation.slot])
             start += size

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from carver._rounding import ceil_div
 from carver.emulator.ordering import ALWAYS, NEVER, ORDERED, OVER, PUBLISHED
 from carver.emulator.threads import Block, Strand
 from carver.errors import InvalidArgument
@@ -101,7 +102,7 @@ class SharedBuffer(Buffer):
         self.block = block
         # Cells are as wide as the narrowest access so far, which is exact and keeps wide accesses cheap.
         self._cell = WIDEST_ACCESS
-        cells = -(-size // WIDEST_ACCESS)
+        cells = ceil_div(size, WIDEST_ACCESS)
         self._writes = np.full(cells, NEVER, np.int32)
         self._reads = np.zeros((4, cells), np.int32)
         self._readers: dict[object, int] = {}
@@ -134,7 +135,7 @@ class SharedBuffer(Buffer):
 
     def writers(self, offset: int, size: int) -> list[int]:
         """Return the events that last wrote some bytes."""
-        return self._writes[offset // self._cell : -(-(offset + size) // self._cell)].tolist()
+        return self._writes[offset // self._cell : ceil_div(offset + size, self._cell)].tolist()
 
     def visit(self, strand: Strand, event: int) -> None:
         """Require this buffer's block to run for as long as `event` lasts."""

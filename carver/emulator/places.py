@@ -85,8 +85,7 @@ class MemoryPlace(Place):
 
     def byte_offsets(self, strand: Strand, index: Any) -> Any:
         offsets = index.astype(np.int64) * (self.per_element * self.dtype.itemsize)
-        shift = 0 if self.offset_slot is None else strand.values[self.offset_slot]
-        return offsets + shift if shift else offsets
+        return offsets + shift if (shift := self._shift(strand)) else offsets
 
     def load(self, strand: Strand) -> np.ndarray:
         index, buffer = self.index(strand), strand.values[self.slot]
@@ -102,6 +101,9 @@ class MemoryPlace(Place):
         offsets, size = self._pieces(strand, strand.active(index))
         rows = np.ascontiguousarray(strand.active(value).T, self.dtype).view(np.uint8).reshape(-1, size)
         strand.values[self.slot].write(strand, offsets, rows)
+
+    def _shift(self, strand: Strand) -> int:
+        return 0 if self.offset_slot is None else strand.values[self.offset_slot]
 
     def _pieces(self, strand: Strand, index: np.ndarray) -> tuple[np.ndarray, int]:
         """Split the access into aligned pieces of one size. Return their offsets, lane by lane, and that size."""
@@ -133,6 +135,3 @@ class NibblePlace(MemoryPlace):
     def store(self, strand: Strand, value: Any) -> None:
         name = strand.values[self.slot].name
         raise Unsupported(f"TVM's store of a 4-bit element overwrites its neighbour in {name}; store whole bytes")
-
-    def _shift(self, strand: Strand) -> int:
-        return 0 if self.offset_slot is None else strand.values[self.offset_slot]

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from carver._rounding import round_up
 from carver.emulator.threads import Strand
 
 
@@ -12,8 +13,7 @@ class Registers:
 
     def __init__(self, name: str, size: int, width: int) -> None:
         self.name, self._size = f"local buffer {name}", size
-        padded = -(-size // 8) * 8
-        self._data = np.zeros((width, padded), np.uint8)
+        self._data = np.zeros((width, round_up(size, 8)), np.uint8)
         self._views: dict[np.dtype, np.ndarray] = {}
         # Nearly every store covers all lanes, and searching a bytearray is far cheaper than a call to NumPy.
         self._written_by_all = bytearray(size)

@@ -6,18 +6,12 @@ from tvm import tirx
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import SBlockRV
 
-from carver._tir import Buffer, Expr, Load, SBlock, Var, bits_of, buffer_of, find, same
+from carver._tir import Buffer, Expr, Load, SBlock, Var, bits_of, buffer_of, buffers_of, find, same
 from carver.analysis.blocks import Block, Equations
 from carver.analysis.product import split_product, term_of
 from carver.analysis.tables import without_widening
-from carver.matmul_analysis._loads import CODE_BITS, code_bits, is_looked_up, iterators_in, loads_in, own_loads
-from carver.matmul_analysis._reading import (
-    buffers_in,
-    function_of,
-    read_block,
-    statements_of,
-    without_casts,
-)
+from carver.matmul_analysis._loads import CODE_BITS, code_bits, iterators_in, loads_in, own_loads
+from carver.matmul_analysis._reading import function_of, read_block, statements_of, without_casts
 
 
 def get_dequantize_block(sch: Schedule, blocks: Iterable[SBlockRV]) -> SBlockRV | None:
@@ -55,7 +49,7 @@ class _Flow:
             return block
         buffer, value, term = block.store.buffer, block.store.value, term_of(block)
         self._sources[buffer] = self._sources_of(value)
-        if term is not None and not buffers_in(term) & self._unscaled and (sides := _sides(block, term)):
+        if term is not None and not buffers_of(term) & self._unscaled and (sides := _sides(block, term)):
             self._operands.append((self._sources_of(sides[0]), self._sources_of(sides[1])))
             inlined = [self._equations.inline(side) for side in sides]
             if any(
@@ -65,7 +59,7 @@ class _Flow:
                 self.decoding_sums.append(block)
             if any(bits_of(without_widening(whole)) <= CODE_BITS for whole in inlined):
                 self._unscaled.add(buffer)
-        elif buffers_in(value) & self._unscaled:
+        elif buffers_of(value) & self._unscaled:
             if self._scales(value, list(block.extents)):
                 self.epilogues.append(block)
             else:
@@ -80,23 +74,21 @@ class _Flow:
         return block
 
     def _sources_of(self, value: Expr) -> set[Buffer]:
-        read = buffers_in(value)
+        read = buffers_of(value)
         return read.union(*(self._sources.get(buffer, ()) for buffer in read))
 
     def _only_moves(self, value: Expr) -> bool:
         """Whether it transposes, reshapes, gathers or converts what another block has decoded."""
         value = without_casts(value)
-        if isinstance(value, Load) and is_looked_up(value):
-            indices = set().union(*map(buffers_in, value.indices))
-            if indices & self._decoded:  # a table of values, even if that table was itself decoded
-                return False
-        return isinstance(value, Load) and buffer_of(value) in self._decoded
+        # What decoded values index is a table, even if that table was itself decoded.
+        is_element = isinstance(value, Load) and not buffers_of(value.indices) & self._decoded
+        return is_element and buffer_of(value) in self._decoded
 
     def _scales(self, value: Expr, iterators: list[Var]) -> bool:
         """Whether it multiplies a sum of codes by a factor that elements share and that is given at run time."""
         for node in find(value, (tirx.Mul, tirx.Div)):
             for total, factor in ((node.a, node.b), (node.b, node.a)):
-                apart = buffers_in(total) & self._unscaled and not buffers_in(factor) & self._unscaled
+                apart = buffers_of(total) & self._unscaled and not buffers_of(factor) & self._unscaled
                 if apart and find(factor, Var) and not own_loads(factor, iterators):
                     return True
         return False
@@ -114,7 +106,7 @@ class _Flow:
 
 def _sides(block: Block, term: Expr) -> tuple[Expr, Expr] | None:
     """Return the operands of a sum, even if their product stands under a condition, as in a mixture of experts."""
-    products = [(node.a, node.b) for node in find(term, tirx.Mul) if buffers_in(node.a) and buffers_in(node.b)]
+    products = [(node.a, node.b) for node in find(term, tirx.Mul) if buffers_of(node.a) and buffers_of(node.b)]
     return split_product(block, term) or (products[-1] if products else None)
 
 

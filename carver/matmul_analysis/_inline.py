@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from math import prod
 
 from tvm import tirx
 from tvm.s_tir import Schedule, ScheduleError
 from tvm.s_tir.schedule import SBlockRV
 
-from carver._tir import Expr, Load, SBlock, Var, buffer_of, cast
-from carver.analysis.layout import analyzer_over, flat_index
+from carver._tir import Load, SBlock, Var, buffer_of
+from carver.analysis.layout import analyzer_over, flat_index, size_of
 from carver.matmul_analysis._loads import is_looked_up
 from carver.matmul_analysis._reading import read_block, statement_of, statements_of
 
@@ -25,7 +24,7 @@ def is_identity_or_transpose_block(block_stmt: SBlock) -> tuple[bool, bool]:
         return False, False
     analyzer, source = analyzer_over(block.extents), buffer_of(store.value)
     shapes = (source.shape, store.buffer.shape)
-    if not all(analyzer.can_prove_equal(_size(shape), _size(block.extents.values())) for shape in shapes):
+    if not all(analyzer.can_prove_equal(size_of(shape), size_of(block.extents.values())) for shape in shapes):
         return False, False
     if analyzer.can_prove_equal(flat_index(source, store.value.indices), flat_index(store.buffer, store.indices)):
         return True, False
@@ -34,10 +33,6 @@ def is_identity_or_transpose_block(block_stmt: SBlock) -> tuple[bool, bool]:
         return False, False
     read, written = ([index for index in side if isinstance(index, Var)] for side in (indices, store.indices))
     return False, read[-1].same_as(written[-2]) and read[-2].same_as(written[-1])
-
-
-def _size(extents: Iterable[Expr]) -> Expr:
-    return prod((cast("int64", extent) for extent in extents), start=cast("int64", 1))
 
 
 def is_identity_block(block_stmt: SBlock) -> bool:

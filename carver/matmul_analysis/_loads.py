@@ -34,7 +34,7 @@ def loads_in(value: Expr) -> list[Load]:
 
 
 def is_looked_up(load: Load) -> bool:
-    return any(find(index, Load) for index in load.indices)
+    return bool(find(load.indices, Load))
 
 
 def is_shared(load: Load, iterators: list[Var]) -> bool:

@@ -8,7 +8,20 @@ from tvm.ir import Range
 from tvm.s_tir import Schedule, ScheduleError
 from tvm.s_tir.schedule import SBlockRV
 
-from carver._tir import Expr, Load, SBlock, Var, buffer_of, cast, dtype_of, find, rewrite, substitute, uses
+from carver._tir import (
+    Expr,
+    Load,
+    SBlock,
+    Var,
+    buffer_of,
+    cast,
+    dtype_of,
+    find,
+    rewrite,
+    substitute,
+    uses,
+    with_indices,
+)
 from carver.analysis.blocks import read_blocks
 from carver.errors import Unsupported
 from carver.matmul_analysis._loads import is_looked_up, iterators_in
@@ -61,12 +74,8 @@ def _widen(sch: Schedule, main_block: SBlockRV) -> bool:
         return index.value if isinstance(index, tirx.Cast) and index.value in set(wide.values()) else index
 
     def widened(node: Any) -> Any:
-        node = rewrite(
-            substitute(node, wide), Load, lambda x: tirx.BufferLoad(buffer_of(x), list(map(bare, x.indices)))
-        )
-        return rewrite(
-            node, tirx.BufferStore, lambda x: tirx.BufferStore(x.buffer, x.value, list(map(bare, x.indices)))
-        )
+        accesses = Load, tirx.BufferStore
+        return rewrite(substitute(node, wide), accesses, lambda x: with_indices(x, map(bare, x.indices)))
 
     iterators = [
         tirx.IterVar(Range(cast("int64", 0), cast("int64", it.dom.extent)), wide[it.var], it.iter_type)

@@ -68,10 +68,6 @@ def read_block(statement: SBlock) -> Block:
     return block
 
 
-def buffers_in(expr: Expr) -> set[Buffer]:
-    return {buffer_of(load) for load in find(expr, Load)}
-
-
 def without_casts(value: Expr) -> Expr:
     while isinstance(value, tirx.Cast):
         value = value.value

@@ -8,17 +8,14 @@ import tvm
 from tvm import tirx
 from tvm.tirx import IndexMap
 
-from carver._tir import Expr, SBlock, Var, buffer_of, cast, constant, dtype_of, uses
+from carver._tir import Expr, SBlock, Var, buffer_of, buffers_of, cast, constant, dtype_of, uses
 from carver.analysis.blocks import Block
 from carver.analysis.layout import analyzer_over
 from carver.analysis.product import iterator_kinds, split_product, term_of
 from carver.analysis.tables import is_lossless, without_widening
 from carver.errors import InvalidArgument
 from carver.matmul_analysis._loads import data_load, iterators_in
-from carver.matmul_analysis._reading import (
-    buffers_in,
-    read_block,
-)
+from carver.matmul_analysis._reading import read_block
 
 
 class IterKind(Enum):
@@ -60,7 +57,7 @@ class Product:
         if operand == 2:
             regions = self.statement.writes
         else:
-            regions = [r for r in self.statement.reads if buffer_of(r) in buffers_in(self.operands[operand])]
+            regions = [r for r in self.statement.reads if buffer_of(r) in buffers_of(self.operands[operand])]
         # reindex keeps an iterator of extent 1 only in an index that has nothing else.
         simplify = analyzer_over({var: trait.extent for var, trait in self.traits.items()}).simplify
         units = [axis.min for region in regions for axis in region.region if constant(simplify(axis.min)) is not None]
@@ -95,7 +92,7 @@ def read_product(statement: SBlock) -> Product | None:
         return None
     groups = iterator_kinds(block, *sides)
     first = [buffer_of(region) for region in statement.reads[:1]]
-    swapped = not buffers_in(sides[0]).intersection(first) and bool(buffers_in(sides[1]).intersection(first))
+    swapped = not buffers_of(sides[0]).intersection(first) and bool(buffers_of(sides[1]).intersection(first))
     names = {"batch": _S, "m": _J if swapped else _I, "n": _I if swapped else _J, "k": _K}
     kinds = {var: names[name] for name, group in groups.items() for var in group}
     if not all(var in kinds and uses(term, var) for var in block.extents):
