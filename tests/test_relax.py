@@ -27,27 +27,19 @@ PRODUCT = X.astype(float) @ WEIGHTS.values.T
 
 def graph(body, arrays=WEIGHTS.arrays, weights="parameters", tokens=5):
     x = relax.Var("x", relax.TensorType((1, tokens, K), "float16"))
-    variables = variables_for(arrays)
-    values = list(map(relax.const, arrays)) if weights == "constants" else variables
-    builder = relax.BlockBuilder()
-    attributes = {"num_input": 1} if weights == "parameters" else {}
-    with builder.function("main", [x, *(() if weights == "constants" else variables)], attrs=attributes):
-        with builder.dataflow():
-            result = builder.emit_output(body(builder, x, *values))
-        builder.emit_func_output(result)
-    return builder.get()
-
-
-def linear(builder, x, words, scales):
-    return relax.op.matmul(x, relax.op.permute_dims(builder.emit_te(TUTORIAL["dequantize"], words, scales)))
-
-
-def run(mod, arrays=WEIGHTS.arrays, inputs=(X,)):
-    return graphs.run(mod, inputs, arrays)
+    return graphs.module_of(body, [x], arrays, weights)
 
 
 def dequantized(builder, words, scales):
     return builder.emit_te(TUTORIAL["dequantize"], words, scales)
+
+
+def linear(builder, x, words, scales):
+    return relax.op.matmul(x, relax.op.permute_dims(dequantized(builder, words, scales)))
+
+
+def run(mod, arrays=WEIGHTS.arrays, inputs=(X,)):
+    return graphs.run(mod, inputs, arrays)
 
 
 def assert_no_weight_is_written(mod):
@@ -70,7 +62,7 @@ def test_a_call_is_one_kernel_wherever_the_weights_come_from(weights, repacked, 
 
 def test_a_weight_with_two_consumers_is_repacked_once():
     def twice(builder, x, words, scales):
-        weight = builder.emit(relax.op.permute_dims(builder.emit_te(TUTORIAL["dequantize"], words, scales)))
+        weight = builder.emit(relax.op.permute_dims(dequantized(builder, words, scales)))
         return relax.op.matmul(x, weight) - relax.op.matmul(relax.op.abs(x), weight)
 
     mod = scheduled(graph(twice))

@@ -17,9 +17,22 @@ class Site(NamedTuple):
     func: tirx.PrimFunc
     arguments: list[Expr]
 
+    @property
+    def inputs(self) -> dict[Var, Expr]:
+        """The argument of each leading parameter."""
+        return dict(zip(self.func.params, self.arguments, strict=False))
+
+    @property
+    def outputs(self) -> list[Buffer]:
+        return list(self.func.params[len(self.arguments) :])
+
     def calling(self, callee: relax.GlobalVar, arguments: list[Expr]) -> relax.Call:
         """Return a call of another function with the same results."""
         return relax.Call(self.call.op, [callee, relax.Tuple(arguments)], self.call.attrs, self.call.ty_args)
+
+    def result_of(self, results: list[Expr]) -> Expr:
+        """Return what replaces the call, given a value for each of its outputs."""
+        return relax.Tuple(results) if isinstance(self.call.ty, relax.TupleType) else results[0]
 
     @property
     def result_types(self) -> list[relax.TensorType]:
@@ -32,13 +45,21 @@ class Site(NamedTuple):
 
     def sizes(self) -> dict[Var, Expr]:
         """Return the caller's value for each scalar parameter and each symbolic size of the function."""
-        parameters, results = self.func.params, self.result_types
-        sizes = {p: value for p, value in zip(parameters, self.arguments, strict=False) if not tirx.is_buffer_var(p)}
-        for parameter, ty in zip(parameters, [*(value.ty for value in self.arguments), *results], strict=True):
+        sizes = {parameter: value for parameter, value in self.inputs.items() if not tirx.is_buffer_var(parameter)}
+        types = [*(value.ty for value in self.arguments), *self.result_types]
+        for parameter, ty in zip(self.func.params, types, strict=True):
             if tirx.is_buffer_var(parameter) and isinstance(ty.shape, relax.ShapeExpr):
                 pairs = zip(parameter.shape, ty.shape, strict=True)
                 sizes |= {own: size for own, size in pairs if isinstance(own, Var)}
         return sizes
+
+
+def emit_call(
+    builder: relax.BlockBuilder, callee: relax.GlobalVar, arguments: list[Expr], types: list[relax.TensorType]
+) -> list[Expr]:
+    """Emit a `call_tir`, and return a variable for each of its results."""
+    result = builder.emit(relax.call_tir(callee, arguments, types))
+    return [result] if len(types) == 1 else [builder.emit(result[i]) for i in range(len(types))]
 
 
 def is_call_tir(value: Expr | None) -> bool:

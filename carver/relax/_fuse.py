@@ -6,9 +6,9 @@ from math import prod
 from typing import NamedTuple
 
 import tvm
-from tvm import relax, sym, tirx
+from tvm import relax, tirx
 
-from carver._tir import Buffer, Expr, Var, bits_of, constant, dtype_of, find, is_integer, substitute
+from carver._tir import Analyzer, Buffer, Expr, Var, bits_of, constant, dtype_of, find, is_integer, substitute
 from carver.analysis.blocks import read_blocks
 from carver.analysis.match import Match, match
 from carver.analysis.operands import Source
@@ -101,7 +101,7 @@ class _Fuser:
             return None
         tables = gathered(site.func) if self.upstream.is_elementwise(site.func) else set()
         only: dict[Buffer, int] = {}
-        for parameter, argument in zip(site.func.params, site.arguments, strict=False):
+        for parameter, argument in site.inputs.items():
             producer = Fusion.producer_of(builder, argument)
             if producer is not None and (parameter in tables or producer.name in self.dequantizers):
                 sources = Fusion(builder, self.upstream, site, {parameter: 0}).sources
@@ -155,6 +155,6 @@ def _may_be_codes(buffer: Buffer) -> bool:
 def _bits(buffers: Collection[Buffer]) -> int:
     def typical(size: Expr) -> int:
         known = substitute(size, dict.fromkeys(find(size, Var), _TYPICAL_SIZE))
-        return constant(sym.Analyzer().simplify(known)) or 1
+        return constant(Analyzer().simplify(known)) or 1
 
     return sum(prod(map(typical, buffer.shape)) * bits_of(buffer) for buffer in buffers)

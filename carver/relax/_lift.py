@@ -1,12 +1,13 @@
 """Moving the calls that repack weights out of the functions that run for every token."""
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
 import tvm
 from tvm import relax
 
-from carver._tir import Expr
+from carver._tir import Buffer, Expr
 from carver.relax._calls import is_call_tir
 from carver.relax._weights import TRANSFORM, Weights, free_signatures, weighted_functions
 
@@ -39,6 +40,10 @@ def LiftRepack() -> tvm.transform.Pass:
     return tvm.transform.module_pass(transform, opt_level=0, name="carver.LiftRepack")
 
 
+def repacked_types(buffers: Iterable[Buffer]) -> list[relax.TensorType]:
+    return [relax.TensorType(list(map(int, buffer.shape)), "uint32") for buffer in buffers]
+
+
 class _Repacked(NamedTuple):
     """One result of a repack."""
 
@@ -51,8 +56,7 @@ class _Repacked(NamedTuple):
         return sorted(source for source in self.sources if isinstance(source, int))
 
     def types(self, mod: tvm.IRModule) -> list[relax.TensorType]:
-        results = mod[self.callee].params[len(self.sources) :]
-        return [relax.TensorType(list(map(int, buffer.shape)), "uint32") for buffer in results]
+        return repacked_types(mod[self.callee].params[len(self.sources) :])
 
 
 _Slot = int | _Repacked  # An integer is the weight at that position, as the user gave it.

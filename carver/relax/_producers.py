@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax, sym, te, tirx
+from tvm import relax, te, tirx
 
-from carver._tir import Buffer, Expr, Load, Var, bits_of, dtype_of, find, fresh_copy, substitute
+from carver._tir import Analyzer, Buffer, Expr, Load, Var, bits_of, dtype_of, find, fresh_copy, substitute
+from carver.analysis.layout import flatten
 from carver.relax._calls import Site, site_of
 from carver.relax._statements import function_of, needed_for, statements_of, written_by
 from carver.relax._upstream import Upstream, definition, inlined_numbers
@@ -41,12 +42,13 @@ class Fusion:
         return site_of(builder.get(), definition(builder, argument)[0])
 
     def has_producers(self, parameters: Collection[Buffer]) -> bool:
-        pairs = zip(self.site.func.params, self.site.arguments, strict=False)
-        return any(argument in self._computed for parameter, argument in pairs if parameter in set(parameters))
+        return any(self.site.inputs.get(parameter) in self._computed for parameter in parameters)
 
     def function(self, attributes: Mapping[str, Any]) -> tirx.PrimFunc | None:
-        parameters = [*self.inputs.values(), *self.site.func.params[len(self.site.arguments) :]]
-        return function_of(parameters, self._statements, {**self.site.func.attrs, **attributes})
+        return function_of(self._parameters(), self._statements, {**self.site.func.attrs, **attributes})
+
+    def _parameters(self) -> list[Var]:
+        return [*self.inputs.values(), *self.site.outputs]
 
     def _add(
         self, func: tirx.PrimFunc, arguments: list[Expr], only: Mapping[Buffer, int], result: Buffer | None = None
@@ -69,7 +71,7 @@ class Fusion:
             func, arguments = None if is_table else _formula(value, parameter), []
         elif bits_of(parameter) >= least_bits and (site := self.upstream.producer(self.builder, argument)) is not None:
             func = self._resized(site, index, parameter)
-            arguments = [x for x, p in zip(site.arguments, site.func.params, strict=False) if tirx.is_buffer_var(p)]
+            arguments = [value for own, value in site.inputs.items() if tirx.is_buffer_var(own)]
             self.producers |= set() if func is None else {site.name}
         else:
             return
@@ -82,12 +84,12 @@ class Fusion:
         """Copy a producer with our symbolic sizes, or return None if its result cannot be shown to fit `like`."""
         site = site._replace(func=fresh_copy(site.func))
         func, given = site.func, site.sizes()
-        pairs = list(zip(func.params[len(site.arguments) + index].shape, like.shape, strict=True))
+        pairs = list(zip(site.outputs[index].shape, like.shape, strict=True))
         for var in find(list(given.values()), Var):
             self._sizes.setdefault(var, Var(var.name, dtype_of(var)))
         sizes = {own: substitute(size, self._sizes) for own, size in given.items()}
         sizes |= {own: size for own, size in pairs if isinstance(own, Var)}
-        if not all(sym.Analyzer().can_prove_equal(substitute(own, sizes), size) for own, size in pairs):
+        if not all(Analyzer().can_prove_equal(substitute(own, sizes), size) for own, size in pairs):
             return None
         if not sizes:
             return func
@@ -101,7 +103,7 @@ class Fusion:
 
     def _pass_sizes(self) -> None:
         """Pass as a number each size that is used and that no shape gives."""
-        parameters = [*self.inputs.values(), *self.site.func.params[len(self.site.arguments) :]]
+        parameters = self._parameters()
         shapes = [size for buffer in filter(tirx.is_buffer_var, parameters) for size in buffer.shape]
         needed = set(find([*shapes, *self._statements], Var)) - {*parameters, *shapes}
         self.inputs |= {callers: own for callers, own in self._sizes.items() if own in needed}
@@ -116,10 +118,7 @@ def _formula(value: tvm.ir.GenericConst, like: Buffer) -> tirx.PrimFunc | None:
     steps = {after - before for before, after in pairwise(numbers)}
 
     def element(*indices: Var) -> Expr:
-        flat = tirx.const(0, "int64")
-        for index, extent in zip(indices, shape, strict=True):
-            flat = flat * extent + index
-        result = tirx.const(numbers[0], dtype)
+        flat, result = flatten(indices, shape), tirx.const(numbers[0], dtype)
         if len(steps) == 1 and min(steps) >= 0 and numbers[0] >= 0:
             return result + flat.astype(dtype) * tirx.const(min(steps), dtype)
         for i, number in enumerate(numbers[1:], 1):

@@ -17,8 +17,8 @@ from carver.analysis.match import Match, match
 from carver.analysis.operands import Source
 from carver.errors import InvalidArgument, Unsupported, _flag, _truth
 from carver.policy import explanation, search
-from carver.relax._calls import Site, rewrite_calls
-from carver.relax._lift import REPACK
+from carver.relax._calls import Site, emit_call, rewrite_calls
+from carver.relax._lift import REPACK, repacked_types
 from carver.relax._split import split_epilogues
 from carver.relax._weights import Weights, free_signatures
 from carver.schedules import program, repack
@@ -61,7 +61,7 @@ class _Scheduler:
     def change(self, builder: relax.BlockBuilder, function: relax.Function, site: Site) -> Expr | None:
         if (found := self.match(site.func, site.name)) is None:
             return None
-        values = dict(zip(site.func.params, site.arguments, strict=False))
+        values = site.inputs
         weights = self.weights(function)
         read = (*found.reads(found.a), *found.reads(found.b)) if self.repacks else ()
         fixed = {buffer for buffer in read if weights.is_fixed(values[buffer])}
@@ -77,8 +77,7 @@ class _Scheduler:
         # As results that nothing reads, workspaces are planned and reused with the rest of Relax's memory.
         spaces = [site.type_of(space) for space in built.workspaces]
         result = builder.emit(relax.call_tir(callee, arguments, [*site.result_types, *spaces]))
-        results = [builder.emit(result[i]) for i in range(len(site.result_types))]
-        return relax.Tuple(results) if isinstance(site.call.ty, relax.TupleType) else results[0]
+        return site.result_of([builder.emit(result[i]) for i in range(len(site.result_types))])
 
     def _weights(self, function: relax.Function) -> Weights:
         # Where the repack could not be lifted it would run on every call, so there the weights count as inputs.
@@ -118,9 +117,7 @@ class _Scheduler:
                 arrays = {buffer: source.value.numpy() for buffer, source in zip(plan.sources, sources, strict=True)}
                 self._repacked_constants[key] = [relax.const(array) for array in repack.on_host(plan, arrays)]
             return self._repacked_constants[key]
-        types = [relax.TensorType(list(map(int, buffer.shape)), "uint32") for buffer in plan.buffers]
-        result = builder.emit(relax.call_tir(callee, sources, types))
-        return [result] if len(types) == 1 else [builder.emit(result[i]) for i in range(len(types))]
+        return emit_call(builder, callee, sources, repacked_types(plan.buffers))
 
 
 def _added(builder: relax.BlockBuilder, built: program.Program, name: str) -> relax.GlobalVar:

@@ -11,7 +11,7 @@ from carver.analysis.blocks import read_blocks
 from carver.analysis.limits import may_hold_a_sum
 from carver.analysis.match import match
 from carver.errors import Unsupported
-from carver.relax._calls import Site, rewrite_calls
+from carver.relax._calls import Site, emit_call, rewrite_calls
 from carver.relax._statements import function_of, needed_for, statements_of, written_by
 
 
@@ -28,15 +28,12 @@ def split_epilogues(mod: tvm.IRModule) -> tvm.IRModule:
     def change(builder: relax.BlockBuilder, _: relax.Function, site: Site) -> Expr | None:
         if (parts := parts_of(site.func, len(site.arguments))) is None:
             return None
-        values = dict(zip(site.func.params, site.arguments, strict=False))
+        values = site.inputs
         for part, name in zip(parts, (site.name, f"rest_of_{site.name}"), strict=True):
-            types = list(map(site.type_of, part.outputs))
-            arguments = [values[parameter] for parameter in part.inputs]
-            result = builder.emit(relax.call_tir(builder.add_func(part.func, name), arguments, types))
-            results = [result] if len(types) == 1 else [builder.emit(result[i]) for i in range(len(types))]
+            arguments, types = [values[parameter] for parameter in part.inputs], list(map(site.type_of, part.outputs))
+            results = emit_call(builder, builder.add_func(part.func, name), arguments, types)
             values |= zip(part.outputs, results, strict=True)
-        outputs = [values[parameter] for parameter in site.func.params[len(site.arguments) :]]
-        return outputs[0] if len(outputs) == 1 else relax.Tuple(outputs)
+        return site.result_of([values[parameter] for parameter in site.outputs])
 
     return rewrite_calls(mod, change)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tvm import s_tir, tirx
 
-from carver._tir import Buffer, Load, Var, find, fresh_copy
+from carver._tir import Buffer, Var, buffers_of, find, fresh_copy
 
 
 def statements_of(func: tirx.PrimFunc) -> list[tirx.Stmt]:
@@ -25,7 +25,7 @@ def needed_for(
     for statement in reversed(statements):
         if (wanted - known).intersection(written_by([statement])):
             kept.append(statement)
-            wanted.update(load.source for load in find(statement, Load))
+            wanted |= buffers_of(statement)
     return kept[::-1]
 
 

@@ -9,7 +9,7 @@ import tvm
 from tvm import relax, tirx
 from tvm_ffi import StructuralKey
 
-from carver._tir import Expr, dtype_of
+from carver._tir import Expr, is_integer
 from carver.analysis.blocks import read_blocks
 from carver.relax._calls import Site, site_of
 
@@ -93,7 +93,7 @@ def inlined_numbers(value: tvm.ir.GenericConst) -> bytes | None:
     size = int(np.prod(shape))
     if size > 1 and size in shape and not value.value.numpy().any():  # the zero points of a symmetric format
         return bytes(value.value.numpy().itemsize)
-    if not 0 < size <= (_LARGEST_INLINED if dtype_of(value).startswith(("int", "uint")) else 1):
+    if not 0 < size <= (_LARGEST_INLINED if is_integer(value) else 1):
         return None
     numbers = value.value.numpy()
     if size not in (1, *shape) and not ((numbers >= 0) & (numbers < 64)).all():
