@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import tvm
-from test_emulator_kernels import (
+from emulator_kernels import (
     HOPPER,
     Shared,
     emulate,

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from test_emulator_amd_kernels import (
+from emulator_amd_kernels import (
     WAVES,
     barrier,
     do,
@@ -20,7 +20,7 @@ from test_emulator_amd_kernels import (
     wait,
     wait_for_lds,
 )
-from test_emulator_kernels import u32, when
+from emulator_kernels import u32, when
 from tvm import tirx
 from tvm.tirx.script import builder as T
 

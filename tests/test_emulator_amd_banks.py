@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from test_emulator_amd_kernels import WAVES, emulate, lds, load, pure, store
-from test_emulator_kernels import when
+from emulator_amd_kernels import WAVES, emulate, lds, load, pure, store
+from emulator_kernels import when
 from tvm import tirx
 from tvm.tirx.script import builder as T
 

@@ -6,8 +6,8 @@ from itertools import product
 import numpy as np
 import pytest
 from amd_published import PUBLISHED
-from test_emulator_amd_kernels import WAVES, emulate, pure, vector
-from test_emulator_kernels import packed, scaled, when
+from emulator_amd_kernels import WAVES, emulate, pure, vector
+from emulator_kernels import packed, scaled, when
 from tvm import tirx
 from tvm.tirx.script import builder as T
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from test_emulator_kernels import (
+from emulator_kernels import (
     BULK_LOAD,
     Shared,
     cluster_sync,

@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from test_emulator_kernels import (
+from emulator_kernels import (
     BULK_LOAD,
     TENSOR_LOAD,
     Shared,

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import tvm
-from test_emulator_kernels import (
+from emulator_kernels import (
     BITS,
     BLACKWELL,
     BLACKWELL_DESKTOP,

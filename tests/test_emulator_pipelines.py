@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from test_emulator_kernels import emulate, poisoned, ring_gemm, small_integers, staged_gemm
+from emulator_kernels import emulate, poisoned, ring_gemm, small_integers, staged_gemm
 
 from carver.emulator import EmulationError
 

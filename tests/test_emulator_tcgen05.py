@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from test_emulator_kernels import (
+from emulator_kernels import (
     BITS,
     BLACKWELL,
     Shared,
@@ -24,7 +24,7 @@ from test_emulator_kernels import (
     u32,
     when,
 )
-from test_emulator_tcgen05_kernels import (
+from emulator_tcgen05_kernels import (
     AFTER,
     allocate,
     commit,

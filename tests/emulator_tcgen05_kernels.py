@@ -1,7 +1,7 @@
 """Small tcgen05 kernels for the emulator's tests, with descriptors written out from the PTX ISA's tables."""
 
 import numpy as np
-from test_emulator_kernels import (
+from emulator_kernels import (
     BITS,
     BULK_LOAD,
     TENSOR_LOAD,

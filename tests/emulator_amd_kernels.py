@@ -2,7 +2,7 @@
 
 import numpy as np
 import tvm
-from test_emulator_kernels import function, grid
+from emulator_kernels import function, grid
 from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
