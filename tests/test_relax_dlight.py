@@ -40,3 +40,9 @@ def test_a_product_with_a_vector_whose_result_is_reversed():
     x, weights = integers((1, 32), "float32", 0), integers((40, 32), "float32", 1)
     result = result_of(lambda _, x, w: op.flip(op.linear(x, w), 1), x, weights)
     np.testing.assert_array_equal(result, (x @ weights.T)[:, ::-1])
+
+
+def test_a_sum_of_one_term_with_an_epilogue():
+    x, weights, bias = (integers(shape, "float32", seed) for seed, shape in enumerate([(5, 1), (7, 1), (7,)]))
+    result = result_of(lambda _, x, w, bias: op.abs(op.linear(x, w)) + bias, x, weights, bias)
+    np.testing.assert_array_equal(result, np.abs(x @ weights.T) + bias)

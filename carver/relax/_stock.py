@@ -7,10 +7,10 @@ import tvm
 from tvm import relax, s_tir, tirx
 from tvm.s_tir import dlight
 
-from carver._tir import Expr, Load, SBlockRealize, bits_of, dtype_of, find, rewrite
-from carver.analysis.signs import with_hidden_signs
+from carver._tir import Expr, Load, bits_of, dtype_of, find, rewrite
 from carver.errors import Unsupported
 from carver.relax._attention import legalize_attention
+from carver.relax._repairs import after_rules, before_rules
 from carver.schedules.codegen import for_codegen, identifier
 from carver.targets import Target
 
@@ -58,28 +58,13 @@ def schedule_the_rest(target: Target) -> tvm.transform.Pass:
     def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         left = [name for name, func in _functions(mod).items() if not func.attrs.get("tirx.is_scheduled", False)]
         rules = [_Declining(kind()) for kind in kinds]
-        # Signs are hidden twice: a rule simplifies the divisions that it is given, and makes new ones by inlining.
-        mod = dlight.ApplyDefaultSchedule(*rules)(_with(mod, {name: _hiding_signs(mod[name]) for name in left}))
+        mod = dlight.ApplyDefaultSchedule(*rules)(_with(mod, {name: before_rules(mod[name]) for name in left}))
         for name in (name for name in left if mod[name] in rules[-1].failed):
             raise Unsupported(f"neither carver nor dlight can schedule {name.name_hint!r}; split it, or schedule it")
-        repaired = {name: rewrite(_hiding_signs(mod[name]), SBlockRealize, _keeping_its_guard) for name in left}
-        repaired = {name: for_codegen(func, target, users_loops=True) for name, func in repaired.items()}
+        repaired = {name: for_codegen(after_rules(mod[name]), target, users_loops=True) for name in left}
         return _with_plain_names(_with(mod, repaired), target)
 
     return tvm.transform.module_pass(transform, opt_level=0, name="carver.ScheduleTheRest")
-
-
-def _hiding_signs(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Bindings and bounds stay as they are: TVM sums over threads only if it can read those."""
-    return func.with_body(rewrite(func.body, (tirx.BufferStore, tvm.ir.TensorRegion), with_hidden_signs))
-
-
-def _keeping_its_guard(realize: SBlockRealize) -> SBlockRealize:
-    """TVM guards the store of a sum over threads only by the terms of an `and`, so it loses a lone bound on the row."""
-    block, guard = realize.block, realize.predicate
-    if block.init is None or isinstance(guard, tirx.IntImm | tirx.And) or block.writes[0].source.scope() == "local":
-        return realize
-    return SBlockRealize(realize.iter_values, tirx.And(guard, guard), block)
 
 
 class _Declining(dlight.ScheduleRule):
