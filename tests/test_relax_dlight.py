@@ -7,6 +7,8 @@ from graphs import module_of, run, scheduled
 from tvm import relax, te
 from tvm.relax import op
 
+import carver
+
 CODES = integers((4, 64), "uint8", 0, 0, 4)
 WORDS = pack(CODES, "uint32", 2)
 
@@ -46,3 +48,23 @@ def test_a_sum_of_one_term_with_an_epilogue():
     x, weights, bias = (integers(shape, "float32", seed) for seed, shape in enumerate([(5, 1), (7, 1), (7,)]))
     result = result_of(lambda _, x, w, bias: op.abs(op.linear(x, w)) + bias, x, weights, bias)
     np.testing.assert_array_equal(result, np.abs(x @ weights.T) + bias)
+
+
+@pytest.mark.parametrize(("reduction", "shift"), [("sum", 1), ("max", 0)])
+def test_a_reduction_that_padding_with_zeros_would_change(reduction, shift):
+    a, b, k = integers((5, 3), "float32", 0, 1, 9), integers((6, 3), "float32", 1, -9, 0), te.reduce_axis((0, 3))
+
+    def reduced(a, b):
+        return te.compute((5, 6), lambda i, j: getattr(te, reduction)(a[i, k] * b[j, k] + shift, k))
+
+    result = result_of(lambda builder, *x: builder.emit_te(reduced, *x), a, b)
+    np.testing.assert_array_equal(result, getattr(np, reduction)(a[:, None] * b + shift, 2))
+
+
+def test_a_function_that_every_rule_declines_is_refused():
+    def tail(x):
+        k = te.reduce_axis((2, 8))
+        return te.compute((4,), lambda i: te.sum(x[i, k], k))
+
+    with pytest.raises(carver.Unsupported, match="can schedule 'tail'"):
+        result_of(lambda builder, x: builder.emit_te(tail, x), integers((4, 8), "float32", 0))

@@ -1,9 +1,26 @@
-"""Respelling a function before and after dlight's rules, where TVM would silently compute something else."""
+"""Where dlight's rules, or TVM after them, would silently compute something other than the function."""
+
+from functools import partial
 
 import tvm
 from tvm import tirx
 
-from carver._tir import SBlock, SBlockRealize, constant, replace_part, rewrite
+from carver._tir import (
+    Expr,
+    Load,
+    NotEvaluable,
+    SBlock,
+    SBlockRealize,
+    Var,
+    constant,
+    evaluate,
+    find,
+    replace_part,
+    rewrite,
+    uses,
+)
+from carver.analysis.blocks import read_blocks
+from carver.analysis.product import term_of
 from carver.analysis.signs import with_hidden_signs
 
 
@@ -13,7 +30,23 @@ def before_rules(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 def after_rules(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """Signs are hidden again, since inlining makes new divisions."""
-    return func.with_body(rewrite(_hiding_signs(func.body), SBlockRealize, _keeping_its_guard))
+    threads = {loop.loop_var for loop in find(func.body, tirx.For) if loop.thread_binding is not None}
+    return func.with_body(rewrite(_hiding_signs(func.body), SBlockRealize, partial(_keeping_its_guard, threads)))
+
+
+def may_be_padded(func: tirx.PrimFunc) -> bool:
+    """Whether each reduction is a sum to which zero operands add nothing. dlight's `Matmul` pads k with those."""
+
+    def zero(leaf: Expr) -> int:
+        if not isinstance(leaf, Load):
+            raise NotEvaluable
+        return 0
+
+    terms = [term_of(block) for block in read_blocks(func) if block and block.reduced]
+    try:
+        return all(term is not None and evaluate(term, zero) == 0 for term in terms)
+    except NotEvaluable:
+        return False
 
 
 def _hiding_signs(body: tirx.Stmt) -> tirx.Stmt:
@@ -36,10 +69,13 @@ def _without_a_lone_term(block: SBlock) -> SBlock:
     )
 
 
-def _keeping_its_guard(realize: SBlockRealize) -> SBlockRealize:
+def _keeping_its_guard(threads: set[Var], realize: SBlockRealize) -> SBlockRealize:
     """TVM guards the store of a sum over threads only by the terms of an `and`, so it loses a lone bound on the row."""
     block, guard = realize.block, realize.predicate
-    if block.init is None or isinstance(guard, tirx.IntImm | tirx.And) or block.writes[0].source.scope() == "local":
+    pairs = zip(block.iter_vars, realize.iter_values, strict=True)
+    summed = find([value for axis, value in pairs if axis.iter_type == tirx.IterVar.CommReduce], Var)
+    is_lone_bound = not isinstance(guard, tirx.IntImm | tirx.And) and not uses(guard, *summed)
+    if threads.isdisjoint(summed) or not is_lone_bound or block.writes[0].source.scope() == "local":
         return realize
     # With `True` for the other term TVM could not read the guard, and would not sum over the threads at all.
     return SBlockRealize(realize.iter_values, tirx.And(guard, guard), block)

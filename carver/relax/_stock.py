@@ -7,10 +7,10 @@ import tvm
 from tvm import relax, s_tir, tirx
 from tvm.s_tir import dlight
 
-from carver._tir import Expr, Load, bits_of, dtype_of, find, rewrite
+from carver._tir import Expr, Load, SBlock, bits_of, dtype_of, find, has_threads, rewrite
 from carver.errors import Unsupported
 from carver.relax._attention import legalize_attention
-from carver.relax._repairs import after_rules, before_rules
+from carver.relax._repairs import after_rules, before_rules, may_be_padded
 from carver.schedules.codegen import for_codegen, identifier
 from carver.targets import Target
 
@@ -59,12 +59,19 @@ def schedule_the_rest(target: Target) -> tvm.transform.Pass:
         left = [name for name, func in _functions(mod).items() if not func.attrs.get("tirx.is_scheduled", False)]
         rules = [_Declining(kind()) for kind in kinds]
         mod = dlight.ApplyDefaultSchedule(*rules)(_with(mod, {name: before_rules(mod[name]) for name in left}))
-        for name in (name for name in left if mod[name] in rules[-1].failed):
+        for name in (name for name in left if mod[name] in rules[-1].failed or _is_stranded(mod[name])):
             raise Unsupported(f"neither carver nor dlight can schedule {name.name_hint!r}; split it, or schedule it")
         repaired = {name: for_codegen(after_rules(mod[name]), target, users_loops=True) for name in left}
         return _with_plain_names(_with(mod, repaired), target)
 
     return tvm.transform.module_pass(transform, opt_level=0, name="carver.ScheduleTheRest")
+
+
+def _is_stranded(func: tirx.PrimFunc) -> bool:
+    """Whether every rule has declined its blocks. TVM would build it as host code that reads the GPU's pointers."""
+    if has_threads(func) or any(key in func.attrs for key in ("tirx.is_scheduled", "tirx.is_host_func", "target")):
+        return False
+    return any(block.iter_vars for block in find(func.body, SBlock))
 
 
 class _Declining(dlight.ScheduleRule):
@@ -75,6 +82,8 @@ class _Declining(dlight.ScheduleRule):
         self.failed: set[tirx.PrimFunc] = set()
 
     def apply(self, func: tirx.PrimFunc, target: tvm.target.Target, tunable: bool) -> s_tir.Schedule | None:
+        if isinstance(self.rule, dlight.gpu.Matmul) and not may_be_padded(func):
+            return None
         try:
             return self.rule.apply(func, target, tunable)
         except (AssertionError, AttributeError, LookupError, RuntimeError, ValueError, s_tir.ScheduleError) as error:
