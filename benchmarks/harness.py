@@ -24,7 +24,8 @@ os.environ["CARVER_STORE"] = "off"  # The figures are for the policy's choice, w
 
 _LEAST_CALLS = 12
 _REPLAYS = 7
-_SLOW_US = 1000  # A kernel this slow is steady, and is replayed three times.
+# After about 35 ms of matrix work an H100 lowers its clock, and the kernels timed next would pay for that.
+_LONGEST_BURST_US, _REST_A_BURST = 25_000, 2
 # With a time limit: what is set aside for timing each job, and when a worker counts as hung.
 _SECONDS_A_TIMING = 0.05
 _LONGEST_PREPARATION_SECONDS = 50
@@ -89,13 +90,14 @@ def graph_us(runs: list[Callable[[], Any]]) -> float:
         finally:
             graph.capture_end()
     times: list[float] = []
-    while len(times) < (3 if times and times[0] > _SLOW_US else _REPLAYS + 1):
+    while len(times) < 2 or (len(times) <= _REPLAYS and sum(times) * len(calls) < _LONGEST_BURST_US):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
         graph.replay()
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end) * 1e3 / len(calls))
+    time.sleep(_REST_A_BURST * sum(times) * len(calls) / 1e6)
     return median(times[1:])
 
 

@@ -27,6 +27,7 @@ Binder = Callable[[Tensors], Callable[[], Any]]
 def ours(job: Job) -> Binder:
     case, constants = case_of(job)
     kernel = carver.compile(case.func, "auto", constants=constants, hint=job.hint)
+    _ = kernel._main, kernel._signature.repacked and kernel._repacker  # They compile on first use.
 
     def bind(tensors: Tensors) -> Callable[[], Any]:
         run = kernel.bind(*(tensors[name] for name in constants))
@@ -149,6 +150,7 @@ def prepare(job: Job) -> Callable[[], float]:
             a.copy_(torch.randn(a.shape, device=a.device))
         return runs
 
-    checked_runs(1)  # Whatever compiles or loads on its first call does so now, while every core is at work.
+    if job.by in PEERS:  # They compile on their first call, which is better made while every core is at work.
+        checked_runs(1)
     weight_bytes = sum(math.prod(shapes[name]) * arrays[name].itemsize for name in small.constants)
     return lambda: harness.graph_us(checked_runs(harness.copies_of(weight_bytes)))
