@@ -15,7 +15,7 @@ from carver._staging import (
 )
 from carver.formats import _type_bits
 from carver.hint import Hint
-from carver.intrinsics.catalogue import CATALOGUE, LINE, SERIES, WARP
+from carver.intrinsics.catalogue import CATALOGUE, LINE, SERIES, WARP, WARPGROUP
 from carver.problem import Problem
 from carver.targets import Target
 
@@ -25,7 +25,6 @@ PARTIAL_PADDING = 4  # floats, so that the four lanes of a quad store their sums
 
 OUTPUT_PADDING = 16  # bytes after each line of an output tile, for the same reason
 
-WARPGROUP = 4 * WARP
 MOST_STAGES = 8
 MOST_SORTED_SEGMENTS = 20  # of a grouped product, for its blocks to take the longest tiles first
 _MOST_WIDTHS, _NARROWEST_WIDTH = 8, 32  # Under that, a step's time is that of its weights.
@@ -41,6 +40,14 @@ class Config:
         self._lines = lines_of(target, hint.pipeline)
         self.stage = stage_of(problem, row, hint.block_m, hint.block_n, hint.block_k, hint.warps_m, self._lines)
         self.token_tile, self.weight_tiles = self.stage.tokens, self.stage.weights
+        self._share_out()
+        self._divide_a_step()
+        self._lay_out_memory()
+        self.registers = self._registers_on_amd() if row.llvm else self._registers()
+
+    def _share_out(self) -> None:
+        """Give the threads their roles, and the teams their parts of the tile."""
+        problem, hint, row = self.problem, self.hint, self.instruction
         # The first producer warp drives TMA, and the others take turns to stage what it cannot copy. A whole warpgroup
         # of producers hands its registers to the consumers.
         self.producers = (hint.threads % WARPGROUP or WARPGROUP) if hint.pipeline == "tma" else 0
@@ -67,13 +74,16 @@ class Config:
         self.tiles_m = hint.block_m // (hint.warps_m * row.n)
         self.warp_k = hint.block_k // hint.warps_k
         self.accumulators = self.tiles_n * self.tiles_m * row.m * row.n // row.threads
-        # The k that is in registers at once. An asynchronous instruction needs two chunks a stage to overlap them.
+
+    def _divide_a_step(self) -> None:
+        """Find the k that is in registers at once, and the k that is summed apart."""
+        problem, hint, row = self.problem, self.hint, self.instruction
         self.promotes = promotes(problem, row)
         if row.llvm:
             roomy = True
         elif self.promotes:
             roomy = row.asynchronous or self.tiles_m <= 4
-        elif row.asynchronous:
+        elif row.asynchronous:  # It needs two chunks a stage to overlap them.
             roomy = self.warp_k > row.line_k and self.accumulators + 32 * self.tiles_n <= 160
         else:
             roomy = self.accumulators <= 32 and self.tiles_m <= 2
@@ -88,14 +98,23 @@ class Config:
             and self.accumulators + self.accumulators // max(1, self.tiles_n) <= 160
         ):
             self.chunk_k = max(self.chunk_k, longest)  # Each promotion stops the warpgroup, so there are few.
+        if hint.shared_weights:
+            self.chunk_k = min(longest, row.line_k) if row.sums_coarsely else longest
         self.promoted_k = min(self.chunk_k, longest)
         # A run that is long enough is multiplied in two halves, and each is loaded while the other multiplies.
-        self.in_halves = self.promotes and row.asynchronous and not hint.late_scales and longest >= row.line_k
+        self.in_halves = (
+            self.promotes
+            and row.asynchronous
+            and not (hint.late_scales or hint.shared_weights)
+            and longest >= row.line_k
+        )
         if self.in_halves:
             self.promoted_k = min(longest, max(self.chunk_k, row.line_k))
             self.chunk_k = self.promoted_k // 2
 
-        # A decoder's table follows the ring. The partial sums reuse both. The barriers come last.
+    def _lay_out_memory(self) -> None:
+        """A decoder's table follows the ring. The partial sums reuse both. The barriers come last."""
+        problem, hint, row = self.problem, self.hint, self.instruction
         self.table_offset = hint.stages * self.stage.size
         padded_sums = hint.block_m * hint.block_n + PARTIAL_PADDING * max(hint.block_m, hint.block_n)
         # An LDS is small, so with nothing to add the tile goes through it in the output's type.
@@ -110,12 +129,11 @@ class Config:
             self.piece_m = gcd(hint.block_m // hint.warps_m, row.m)
             self.piece_bytes, teams = 2 * row.m * self.piece_m, max(1, self.consumers // row.threads)
             pieces = max(1, self.tiles_n * (hint.block_m // hint.warps_m) // self.piece_m)
-            room = (target.shared_bytes - self.output_offset - 16 * hint.stages) // (teams * self.piece_bytes)
+            room = (self.target.shared_bytes - self.output_offset - 16 * hint.stages) // (teams * self.piece_bytes)
             self.output_rounds = ceil_div(pieces, max(1, room))
             self.pieces_a_round = ceil_div(pieces, self.output_rounds)
             self.barrier_offset = self.output_offset + teams * self.pieces_a_round * self.piece_bytes
         self.shared_bytes = round_up(self.barrier_offset + 16 * hint.stages * bool(self.producers), 128)
-        self.registers = self._registers_on_amd() if row.llvm else self._registers()
 
     def _registers_on_amd(self) -> int:
         """Estimate the registers of a thread. The constants follow LLVM 22's code objects."""
@@ -134,7 +152,7 @@ class Config:
     def _registers(self) -> int:
         """Estimate the registers of a consumer thread. The constants follow ptxas 13.0's reports."""
         row, weights = self.instruction, self.problem.b
-        fragments = self.tiles_n * self.chunk_k // row.k * row.registers("a")
+        fragments = self.tiles_n * self.chunk_k // row.k * row.registers("a") * (not self.hint.shared_weights)
         if self.promotes:  # one tile's weights and partial sums, and the scales unless the tokens share theirs
             fragments *= 1 + self.in_halves
             fragments = (
@@ -251,7 +269,7 @@ class TensorConfig:
 
 def config_of(problem: Problem, hint: Hint, target: Target) -> Config | TensorConfig:
     """The config has the problem and the hint as the instruction sees them: transposed, if the hint says so."""
-    problem = replace(problem, _prepass=hint.prepass, _late_scales=hint.late_scales)
+    problem = replace(problem, _prepass=hint.prepass, _late_scales=hint.late_scales, _copied_scales=hint.copied_scales)
     if hint.transposed:
         problem, hint = problem._transposed(), hint._transposed()
     return (TensorConfig if CATALOGUE[hint.instruction].accumulator == "tensor" else Config)(problem, hint, target)

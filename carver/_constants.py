@@ -42,6 +42,7 @@ class Constants:
     sorting_per_element: float = 0.18
     gathering_per_element: float = 0.06
     promotion_exposed: float = 2.9  # for each sum, during which the warpgroup has no instruction in flight
+    stalls_when_shared: float = 0.5  # the share of those, and of a chunk's latency, if there are no fragments to load
     resource_sharpness: float = 3.99
     sharpness: float = 3.2  # of the maximum over resources: they overlap, but not perfectly
 
@@ -57,6 +58,7 @@ _SHARES = (
     "early_sorting",
     "overlapped_start",
     "last_expert_block",
+    "stalls_when_shared",
 )
 _WIDEST = 16
 

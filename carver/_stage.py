@@ -4,7 +4,16 @@ from math import gcd
 from typing import NamedTuple
 
 from carver._rounding import ceil_div, round_up
-from carver._staging import DECODED, code_bits, is_sorted, once_a_series, software_scales, staged_scales, staging_of
+from carver._staging import (
+    DECODED,
+    code_bits,
+    has_scales_in_rows,
+    is_sorted,
+    loose_scales,
+    once_a_series,
+    software_scales,
+    staging_of,
+)
 from carver.intrinsics.catalogue import WARP, Instruction
 from carver.problem import Problem
 from carver.targets import Target
@@ -59,7 +68,7 @@ def scale_shares(problem: Problem, row: Instruction, team_m: int) -> dict[str, i
     shares = {}
     for operand, scales in software_scales(problem, row).items():
         share = gcd(scales.rows, BAND if operand == "a" else 1 if problem.experts else team_m)
-        is_shared = share >= (BAND if operand == "a" else 8) and operand in staged_scales(problem, row)
+        is_shared = share >= (BAND if operand == "a" else 8) and operand in loose_scales(problem, row)
         shares[operand] = share if is_shared else 1
     return shares
 
@@ -92,7 +101,7 @@ class Stage(NamedTuple):
 
     tokens: Tile
     weights: tuple[Tile, ...]  # the values or the codes, then any group values
-    scales: dict[str, Tile]  # those in software, as float32 [group][row]
+    scales: dict[str, Tile]  # those in software, as float32
     size: int
 
 
@@ -118,10 +127,14 @@ def stage_of(
         weights = [Tile(block_n, block_k * code_bits(problem, row) // 8, True)]
     elif staging == "mn_major":
         weights = [Tile(block_k, block_n * row.bits // 8, True)]
-    shares, rows = scale_shares(problem, row, block_m // warps_m), {"a": block_n, "b": block_m}
-    scales = {
-        operand: Tile(max(1, block_k // stored_group(found.group_size)), 4 * rows[operand] // shares[operand], False)
-        for operand, found in software_scales(problem, row).items()
-    }
+    shares, scales = scale_shares(problem, row, block_m // warps_m), {}
+    for operand, found in software_scales(problem, row).items():
+        rows = block_n if operand == "a" else block_m
+        if has_scales_in_rows(problem, row, operand):  # A tile may begin among rows that share a scale.
+            count = ceil_div(rows + found.rows - gcd(rows, found.rows), found.rows)
+            scales[operand] = Tile(count, 4 * max(4, block_k // found.group_size), False)
+        else:
+            groups = max(1, block_k // stored_group(found.group_size))
+            scales[operand] = Tile(groups, 4 * rows // shares[operand], False)
     tokens = Tile(block_m, row_bytes, *lines[2:])
     return Stage(tokens, tuple(weights), scales, sum(tile.pitch for tile in (tokens, *weights, *scales.values())))

@@ -158,10 +158,40 @@ def software_scales(problem: Problem, row: Instruction) -> dict[str, Scales]:
 
 
 @once_a_series
-def staged_scales(problem: Problem, row: Instruction) -> list[str]:
-    """Return the operands whose scales in software threads must bring. Weights in fragment order take theirs along."""
+def loose_scales(problem: Problem, row: Instruction) -> list[str]:
+    """Return the operands whose scales in software are the user's own. Weights in fragment order take theirs along."""
     repacked = staging_of(problem, row, "a") == "repacked"
     return [operand for operand in software_scales(problem, row) if operand == "b" or not repacked]
+
+
+def staged_scales(problem: Problem, row: Instruction) -> list[str]:
+    """Return the operands whose scales threads must bring."""
+    return [] if problem._copied_scales else loose_scales(problem, row)
+
+
+def has_scales_in_rows(problem: Problem, row: Instruction, operand: str) -> bool:
+    """Whether an operand's scales reach shared memory as [row][group], and not as [group][row]."""
+    is_copied = problem._copied_scales and operand in loose_scales(problem, row)
+    return is_copied and operand_of(problem, operand)._scales_layout == "k_major"
+
+
+@once_a_series
+def copied_scales_obstacle(problem: Problem, row: Instruction) -> str | None:
+    """Return why TMA cannot bring the scales, or None if it can."""
+    if row.accumulator == "tensor" or not (operands := loose_scales(problem, row)):
+        return "the partial sums take none of the user's own"
+    for operand in operands:
+        layout, scales = operand_of(problem, operand)._scales_layout, software_scales(problem, row)[operand]
+        # An expert's tokens start anywhere, and a copy only at a multiple of 16 bytes.
+        along_rows = layout == "mn_major" and not (problem.experts and operand == "b")
+        if not (along_rows or (layout == "k_major" and scales._fill_lines(problem.k))):
+            return "they are no float32 matrix with 16-byte-aligned rows, of groups that divide 128"
+    return None
+
+
+def can_share_weights(problem: Problem, row: Instruction) -> bool:
+    """Whether wgmma can read the weights where TMA has put them."""
+    return row.family == "wgmma" and row.bits <= 16 and staging_of(problem, row, "a") in ("k_major", "rearranged")
 
 
 @once_a_series

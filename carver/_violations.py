@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
-from carver._config import SCALAR, WARPGROUP, Config, TensorConfig, config_of, scalar_thread_grid
+from carver._config import SCALAR, Config, TensorConfig, config_of, scalar_thread_grid
 from carver._rounding import ceil_div
 from carver._stage import TMA_BOX, stored_group, table_bytes
 from carver._staging import (
     BY_THREADS,
+    can_share_weights,
+    copied_scales_obstacle,
     is_float32,
     is_sorted,
     late_scales_obstacle,
@@ -17,12 +19,12 @@ from carver._staging import (
 from carver.errors import InvalidArgument
 from carver.formats import _type_bits
 from carver.hint import Hint
-from carver.intrinsics.catalogue import SLAB, TYPE_NAMES, WARP, Instruction, lookup
+from carver.intrinsics.catalogue import SLAB, TYPE_NAMES, WARP, WARPGROUP, Instruction, lookup
 from carver.problem import Problem
 from carver.targets import Target
 
 _TDM_OPTIONS = ("split_barrier", "alternate_issuers", "early_refill")
-_TMA_OPTIONS = ("persistent", "multicast")
+_TMA_OPTIONS = ("persistent", "multicast", "shared_weights", "copied_scales")
 _DEEPEST_TDM_RING = 4
 _STATIC_SHARED_BYTES = 48 * 1024
 
@@ -58,6 +60,10 @@ def matrix_violations(config: Config | TensorConfig) -> Iterator[str]:
         yield "the repack sorts k by its group index, so the tokens need prepass=True"
     if config.hint.late_scales and (reason := late_scales_obstacle(config.problem, config.instruction)):
         yield f"the scales cannot be late: {reason}"
+    if config.hint.copied_scales and (reason := copied_scales_obstacle(config.problem, config.instruction)):
+        yield f"the scales cannot be copied: {reason}"
+    if config.hint.shared_weights and not can_share_weights(config.problem, config.instruction):
+        yield "shared_weights needs wgmma, and weights of 8 or 16 bits that TMA copies along k in its own type"
     if isinstance(config, TensorConfig):
         yield from _tensor_violations(config)
         return
@@ -165,6 +171,8 @@ def _pipeline_violations(config: Config) -> Iterator[str]:
     tiles = {"a": config.weight_tiles[0], "b": config.token_tile}
     if (rows := max(tile.rows * (config.stagings[side] not in BY_THREADS) for side, tile in tiles.items())) > TMA_BOX:
         yield f"a tile has {rows} rows and TMA copies at most {TMA_BOX}; lower the block sizes"
+    if hint.copied_scales and max((tile.rows for tile in config.stage.scales.values()), default=0) > TMA_BOX:
+        yield f"TMA copies at most {TMA_BOX} rows of scales; lower the block sizes"
     if (hint.persistent or hint.multicast) and (problem.experts or config.blocks_k > 1):
         yield "persistent and multicast are for blocks that sum all of k, in a product that is not grouped"
     if hint.persistent and (not row.asynchronous or hint.warps_k > 1 or hint.block_m % (16 * hint.warps_m)):

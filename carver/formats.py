@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from carver._files import plain_key
+from carver._rounding import ceil_div
 from carver.errors import InvalidArgument, _integer, _nearest, _one_of, _settle, _shown, _squeezed, _truth, _unknown
 
 __all__ = ["Format", "Narrow", "Scales"]
@@ -163,6 +164,15 @@ class Scales:
         _truth("folded", self.folded)
         sizes = {name: _integer(name, getattr(self, name), 1, _LARGEST_GROUP) for name in ("group_size", "rows")}
         _settle(self, dtype=_element_type("the dtype of scales", self.dtype), **sizes)
+
+    def _fill_lines(self, k: int | None) -> bool:
+        """Whether a row of them is whole lines of 16 bytes."""
+        return self._are_words and bool(k) and ceil_div(k or 0, self.group_size) % 4 == 0
+
+    @property
+    def _are_words(self) -> bool:
+        """Whether each is one float32 of the user's. The analysis finds groups that divide 128, and repeats others."""
+        return self.dtype == "float32" and 128 % self.group_size == 128 % self.rows == 0
 
     def __str__(self) -> str:
         return f"a {self.dtype} scale for each {f'{self.rows} x ' * (self.rows > 1)}{self.group_size}"

@@ -20,6 +20,8 @@ _FLAGS = (
     "late_scales",
     "persistent",
     "multicast",
+    "shared_weights",
+    "copied_scales",
     "split_barrier",
     "alternate_issuers",
     "early_refill",
@@ -53,6 +55,8 @@ class Hint:
     # For "tma":
     persistent: bool = False  # a block takes tile after tile, and stores one while it multiplies the next
     multicast: bool = False  # two neighbouring blocks each fetch half of the larger operand's tile, for both
+    shared_weights: bool = False  # wgmma reads the weights from shared memory, and not from registers
+    copied_scales: bool = False  # TMA brings the scales of the partial sums as they lie, and no warp has to
     # For "tdm":
     split_barrier: bool = False  # a step's last products run between the barrier's signal and its wait
     alternate_issuers: bool = False  # each of two slots has its own pair of waves to fill it

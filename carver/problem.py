@@ -32,6 +32,8 @@ class Operand:
     windows: bool = False  # its rows share elements, as the windows of a convolution do
     buffers: tuple[str, ...] = ()  # the parameters that it is made from
     constant: bool = False
+    # How its scales lie, if they are words: in aligned rows along k where they fill those, along m or n, or otherwise.
+    _scales_layout: Literal["k_major", "mn_major", "scattered"] = field(default="k_major", repr=False)
 
     def __post_init__(self) -> None:
         for name, kind in (("format", Format), ("narrow", Narrow), ("scales", Scales)):
@@ -69,6 +71,7 @@ class Problem:
     # The choices of a hint that change how the operands meet an instruction.
     _prepass: bool = field(default=False, repr=False)
     _late_scales: bool = field(default=False, repr=False)
+    _copied_scales: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("batch", "m", "n", "k"):

@@ -15,6 +15,7 @@ from carver.errors import InvalidArgument, _nearest, _shown
 from carver.formats import E4M3, E5M2, E8M0, FNUZ, FP4, HALVES, SMALL_FLOATS, _type_bits
 
 WARP = 32
+WARPGROUP = 4 * WARP
 LINE = 128  # bytes in one row of a shared-memory tile, which is the widest swizzle
 SLAB = 64  # 16-bit elements in a line
 TYPE_NAMES = {

@@ -17,15 +17,14 @@ from tvm.tirx.script import builder as T
 
 from carver._tir import Buffer, Expr, dtype_of
 from carver.intrinsics import amd, emit, tcgen05
-from carver.intrinsics.catalogue import LINE, SLAB, WARP, Instruction
+from carver.intrinsics.catalogue import LINE, SLAB, WARP, WARPGROUP, Instruction
 from carver.intrinsics.emit import ptx, u32
 
 UNSIGNED_SUMS = "unsigned_sums"
 _Tiles = dict[str, Buffer]
-_WARPGROUP = 4 * WARP
 
 
-def tiles(row: Instruction, m: int, n: int, k: int, *, matched: bool = True) -> _Tiles:
+def tiles(row: Instruction, m: int, n: int, k: int, *, matched: bool = True, shared_a: bool = False) -> _Tiles:
     """Return the operands of an m x n x k product, C last. `matched` ones can stand for part of a larger buffer."""
 
     def tile(name: str, shape: tuple[int, int], dtype: str, shared: bool = False) -> Buffer:
@@ -36,7 +35,7 @@ def tiles(row: Instruction, m: int, n: int, k: int, *, matched: bool = True) -> 
 
     result = {}
     for name, rows in (("a", m), ("b", n)):
-        shared = is_shared(row, name)
+        shared = is_shared(row, name) or shared_a
         result[name] = tile(name, (rows, k), row.dtype(name) if shared or row.bits in (16, 64) else "float32", shared)
         if row.scaling:
             result[f"{name}_scales"] = tile(f"{name}_scales", (rows, k // row.scaling.block), "float32")
@@ -64,16 +63,19 @@ def accumulate(row: Instruction, **tiles: Buffer) -> None:
         T.buffer_store(c, c[i, j] + factors[0] * factors[1], [i, j])
 
 
-def multiply(row: Instruction) -> str:
-    """Register C += A * B under the row's own name. tcgen05's only issues: one thread calls it, and commits later."""
-    return _register_product(row, row.name, _EMITTERS[row.family])
+def multiply(row: Instruction, *, shared_a: bool = False) -> str:
+    """Register C += A * B under the row's own name. tcgen05's only issues: one thread calls it, and commits later.
+
+    With `shared_a`, wgmma reads A from shared memory as it does B.
+    """
+    return _register_product(row, row.name + "_ss" * shared_a, _EMITTERS[row.family], shared_a=shared_a)
 
 
 def multiply_and_wait(row: Instruction) -> str:
     """Register the tcgen05 product that a whole warpgroup calls, and that is complete when it returns."""
 
     def implement(row: Instruction, **tiles: Buffer) -> None:
-        with T.launch_thread("threadIdx.x", _WARPGROUP) as thread, _shared_word(thread) as barrier:
+        with T.launch_thread("threadIdx.x", WARPGROUP) as thread, _shared_word(thread) as barrier:
             with emit.when(thread == 0):
                 ptx("mbarrier.init.shared.b64", emit.shared_address(barrier), u32(1))
             _synchronise()
@@ -99,7 +101,7 @@ def fill(row: Instruction) -> str:
             T.buffer_store(c, zero, [0, slot])
 
     def in_tensor_memory(c: Buffer) -> None:
-        with T.launch_thread("threadIdx.x", _WARPGROUP) as thread, _shared_word(thread) as word:
+        with T.launch_thread("threadIdx.x", WARPGROUP) as thread, _shared_word(thread) as word:
             address = emit.shared_address(word)
             with emit.when(thread < WARP):
                 tcgen05.allocate(row.blocks, address, tcgen05.columns_for(row.n))
@@ -128,10 +130,10 @@ def load(row: Instruction, operand: str, scope: str) -> str:
             T.buffer_store(result, source[row.element(operand, thread, slot)], [0, slot])
 
     def to_shared(source: Buffer, result: Buffer) -> None:
-        with T.launch_thread("threadIdx.x", _WARPGROUP) as thread:
+        with T.launch_thread("threadIdx.x", WARPGROUP) as thread:
             T.evaluate(T.tvm_storage_sync("shared"))
-            with T.serial(shape[0] * SLAB // _WARPGROUP) as turn:
-                i, k = (turn * _WARPGROUP + thread) // SLAB, thread % SLAB
+            with T.serial(shape[0] * SLAB // WARPGROUP) as turn:
+                i, k = (turn * WARPGROUP + thread) // SLAB, thread % SLAB
                 T.buffer_store(result, source[i, k], [i, emit.swizzle(i, 2 * k, LINE) // 2])
             ptx("fence.proxy.async.shared::cta")
             T.evaluate(T.tvm_storage_sync("shared"))
@@ -152,7 +154,7 @@ def store(row: Instruction, scope: str) -> str:
             T.buffer_store(result, source[0, slot], list(row.element("c", thread, slot)))
 
     def from_tensor_memory(source: Buffer, result: Buffer) -> None:
-        with T.launch_thread("threadIdx.x", _WARPGROUP) as thread:
+        with T.launch_thread("threadIdx.x", WARPGROUP) as thread:
             value = emit.allocate("value", 1, row.sum_dtype)
             with T.serial(row.n) as column:
                 tcgen05.load([value[0]], _bits(source, 0), thread // WARP, column)
@@ -207,12 +209,15 @@ def _emit_mma(row: Instruction, a: Buffer, b: Buffer, c: Buffer, **scales: Buffe
 def _emit_wgmma(row: Instruction, a: Buffer, b: Buffer, c: Buffer) -> None:
     # PTX ISA 9.7.15.5.1.2.2: bits 32-45 hold the distance between groups of eight rows, in units of 16 bytes. Bits
     # 62-63 are 1 for the 128-byte swizzle.
-    descriptor = emit.matrix_descriptor(emit.shared_address(b[0, 0]), 1 << 62 | (8 * LINE // 16) << 32)
-    # After the descriptor: add to C; for floats, scale A and B by 1; for 16 bits, do not transpose B.
-    options = [1, 1] * (row.sum_dtype == "float32") + [0] * (row.bits == 16)
+    shared = [tile for tile in (a, b) if tile.scope() != "local"]
+    layout = 1 << 62 | (8 * LINE // 16) << 32
+    descriptors = [emit.matrix_descriptor(emit.shared_address(tile[0, 0]), layout) for tile in shared]
+    # After the descriptors: add to C; for floats, scale A and B by 1; for 16 bits, transpose neither.
+    options = [1, 1] * (row.sum_dtype == "float32") + [0] * (row.bits == 16) * len(shared)
+    fragment = _registers(row, a, "a") if a.scope() == "local" else []
     with _sums(row, c) as sums:
         ptx("wgmma.fence.sync.aligned")
-        ptx(row.opcode, *sums, *_registers(row, a, "a"), descriptor, tirx.const(True), *options)
+        ptx(row.opcode, *sums, *fragment, *descriptors, tirx.const(True), *options)
         ptx("wgmma.commit_group.sync.aligned")
         ptx("wgmma.wait_group.sync.aligned", 0)
 
@@ -277,10 +282,10 @@ def _copy(source: Buffer, result: Buffer) -> None:
     _elementwise(result, lambda i, j: source[i, j])
 
 
-def _register_product(row: Instruction, name: str, implement: Callable[..., None]) -> str:
+def _register_product(row: Instruction, name: str, implement: Callable[..., None], *, shared_a: bool = False) -> str:
     return _register(
         name,
-        lambda: tiles(row, row.m, row.n, row.k),
+        lambda: tiles(row, row.m, row.n, row.k, shared_a=shared_a),
         lambda **tiles: accumulate(row, **tiles),
         lambda **tiles: implement(row, **tiles),
         update=True,

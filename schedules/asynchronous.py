@@ -23,6 +23,8 @@ from carver.schedules.multiply import Product
 from carver.schedules.repack import Repack
 from carver.schedules.streams import SharedMemory, Stream, Streams
 
+_UNROLLED_STEPS = 4
+
 
 class _Ring:
     """Two mbarriers for each slot: `full` counts the bytes that land, `empty` the warps that are done with them.
@@ -42,6 +44,12 @@ class _Ring:
     def release(self, slot: Index, lane: Expr) -> None:
         """Tell each block that writes the slot that this warp is done with it."""
         self.empty.arrive(slot, lane, first_blocks=self._twins)
+
+    def drain(self) -> None:
+        """Wait for the last release of each slot. A twin's arrival at a block that has exited is a fault."""
+        with T.serial(self.stages, unroll=False):
+            self.empty.wait(self.slot, self.phase ^ 1)
+            self.advance()
 
     def advance(self, slots: Index = 1) -> None:
         """Move on by at most a whole ring."""
@@ -116,17 +124,19 @@ def _run_roles(
                     epilogue.write_back(match, config, shared, tile, team, product.sums)
             if stores:
                 bulk_stores.finish(team)
-            if hint.multicast:
-                epilogue.synchronise_cluster(releasing=False)  # A block must outlive the arrivals at its barriers.
 
 
 def _produce(config: Config, ring: _Ring, first: grid.Place, streams: Streams, descriptors: dict[Stream, Var]) -> None:
     def copy(place: grid.Place, step: Index, slot: Index, *, constant: bool) -> None:
+        is_due = {x: tirx.any(step == 0, (place.first_step + step) % x.span == 0) for x in descriptors if x.span > 1}
         if constant:
-            ring.full.expect(slot, sum(stream.copied_bytes for stream in descriptors))
+            sizes = (tirx.Select(is_due[x], x.copied_bytes, 0) if x in is_due else x.copied_bytes for x in descriptors)
+            ring.full.expect(slot, sum(sizes))
         for stream, descriptor in descriptors.items():
             if stream.constant == constant:
-                tma.copy(stream, descriptor, ring.shared, place, step, slot, ring.full.at(slot))
+                with emit.when(is_due.get(stream, True)):
+                    own = stream.slot_at(place, step, slot, ring.stages)
+                    tma.copy(stream, descriptor, ring.shared, place, step, own, ring.full.at(slot))
 
     # Repacked weights fill the ring while the previous kernel still runs. Other weights get as far as the L2.
     early = ring.stages if config.hint.dependent_launch else 1
@@ -149,6 +159,8 @@ def _produce(config: Config, ring: _Ring, first: grid.Place, streams: Streams, d
     # The next kernel's blocks would crowd onto SMs that this one leaves idle, so then they are let in only now.
     if config.hint.dependent_launch:
         ptx("griddepcontrol.launch_dependents")
+    if config.hint.multicast:
+        ring.drain()
 
 
 def _stage(config: Config, ring: _Ring, first: grid.Place, streams: Streams, stager: Expr) -> None:
@@ -200,7 +212,8 @@ def _fill(
 
 def _consume(product: Product, ring: _Ring, place: grid.Place, team: grid.Team) -> None:
     if not (product.overlaps or product.config.in_halves):
-        with T.serial(place.steps, unroll=False) as step:
+        # With nothing to load, a step is short. Unrolled, its descriptors are computed beside the last one's promotion.
+        with T.serial(place.steps, unroll=product.config.hint.shared_weights and _UNROLLED_STEPS) as step:
             ring.full.wait(ring.slot, ring.phase)
             product.stage(step, ring.slot)
             ring.release(ring.slot, team.lane)
@@ -220,5 +233,5 @@ def _consume(product: Product, ring: _Ring, place: grid.Place, team: grid.Team) 
     with T.serial(place.steps, unroll=False) as step:
         slot = emit.let("slot", ring.slot)
         ring.advance()
-        product.continue_step(slot, begin_next)
+        product.continue_step(step, slot, begin_next)
         ring.release(slot, team.lane)

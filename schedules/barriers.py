@@ -26,7 +26,7 @@ class Barriers:
         """Wait for the phase of this parity to complete. On a new barrier, parity 1 passes at once."""
         T.evaluate(T.cuda.mbarrier_wait(T.address_of(self.shared.buffer[self.offset + 8 * slot]), parity))
 
-    def expect(self, slot: Index, size: int) -> None:
+    def expect(self, slot: Index, size: Index) -> None:
         ptx("mbarrier.arrive.expect_tx.shared.b64", self.at(slot), u32(size))
 
     def arrive(self, slot: Index, lane: Expr, *, first_blocks: int = 0) -> None:

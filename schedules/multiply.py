@@ -15,7 +15,7 @@ from carver.intrinsics.emit import Index, ptx, u32
 from carver.schedules import fragments, scales, tensorizing, weights
 from carver.schedules.grid import Place, Team
 from carver.schedules.promotion import Promotion, promotion_of
-from carver.schedules.streams import SharedMemory, Streams
+from carver.schedules.streams import SharedMemory, Stream, Streams
 
 
 class Product:
@@ -29,7 +29,7 @@ class Product:
         self.weights = weights.reader(match, config, streams.weights, shared, place, team)
         self.weights.start(streams.repack)
         self._scales = scales.InRegisters(match, config, place, team) if self.row.scaling else None
-        self._promotion = promotion_of(config, streams, shared, team, self.weights) if config.promotes else None
+        self._promotion = promotion_of(config, streams, self.weights) if config.promotes else None
         self._atoms = config.chunk_k // self.row.k
         # With two sets of weights, one is decoded while the instruction reads the other.
         self.overlaps = self.row.asynchronous and not config.promotes
@@ -56,6 +56,7 @@ class Product:
         self.begin_step(step)
         with T.serial(self.chunks, unroll=False) if self.weights.is_mixed else T.unroll(self.chunks) as chunk:
             if self._promotion:
+                self._promotion.at_step(step)
                 self._promote(self._promotion, slot, chunk)
             else:
                 self.load(slot, chunk)
@@ -65,6 +66,8 @@ class Product:
                 self.issue(slot, chunk)
 
     def load(self, slot: Index, chunk: Index) -> None:
+        if self.config.hint.shared_weights:
+            return
         with T.unroll(self.config.tiles_n) as tile:
             registers = emit.span(self._a, (self._first_band(chunk) + tile) * self._per_band, self._per_band)
             self.weights.load(registers, slot, tile, chunk * self.config.chunk_k)
@@ -81,9 +84,10 @@ class Product:
         else:
             self.load(slot, 0)
 
-    def continue_step(self, slot: Index, begin_next: Callable[[], None]) -> None:
+    def continue_step(self, step: Index, slot: Index, begin_next: Callable[[], None]) -> None:
         """Multiply a step that has begun. Each chunk is loaded while the one before it multiplies."""
         if self._promotion:
+            self._promotion.at_step(step)
             return self._promote_in_halves(self._promotion, slot, begin_next)
         with T.unroll(self.chunks - 1) as chunk:
             self.issue(slot, chunk)
@@ -129,15 +133,19 @@ class Product:
         config, length = self.config, self.config.promoted_k
         self._load_tokens(slot, chunk)
         with T.unroll(config.tiles_n) as tile:
-            self.weights.load(emit.span(self._a, 0, self._per_band), slot, tile, chunk * config.chunk_k)
+            if not config.hint.shared_weights:
+                self.weights.load(emit.span(self._a, 0, self._per_band), slot, tile, chunk * config.chunk_k)
             with T.unroll(config.chunk_k // length) as run:
                 k = chunk * config.chunk_k + run * length
                 if not self.row.asynchronous:
                     promotion.clear()
+                if config.hint.shared_weights:  # After the last instruction there is too little time left for it.
+                    promotion.fetch(slot, tile, k)
                 self._multiply(
-                    slot, chunk, promotion.partial, 1, run * length, length, overwrites=self.row.asynchronous
+                    slot, chunk, promotion.partial, 1, run * length, length, overwrites=self.row.asynchronous, tile=tile
                 )
-                promotion.fetch(slot, tile, k)
+                if not config.hint.shared_weights:
+                    promotion.fetch(slot, tile, k)
                 if self.row.asynchronous:
                     self.wait()
                 promotion.add_to(self.sums, slot, tile, k)
@@ -171,8 +179,12 @@ class Product:
         length: int,
         *,
         overwrites: bool = False,
+        tile: Index = 0,
     ) -> None:
-        """Multiply `length` from `first_k` of a chunk, for the first `tiles` of the weights that were loaded."""
+        """Multiply `length` from `first_k` of a chunk, for the first `tiles` of the weights that were loaded.
+
+        Weights that stay in shared memory are those from `tile` on.
+        """
         config, row = self.config, self.row
 
         def fragment(registers: Buffer, first: Expr, j: Expr) -> Expr:
@@ -183,7 +195,15 @@ class Product:
                 return tirx.Select(self.team.lane // 32 == j // 4, registers[first + j % 4], u32(0))
             return registers[first + j // (2 if row.bits == 16 else 1)]
 
+        def in_shared(stream: Stream, first_row: Expr, j: Expr) -> Expr:
+            """The instruction applies the swizzle itself, and the first of eight rows is not moved by it."""
+            k = self.team.part * config.warp_k + chunk * config.chunk_k + first_k + j
+            rows = k // row.line_k * stream.tile.rows + first_row
+            return self.shared.buffer[stream.address(slot, 0, 0) + rows * LINE + k % row.line_k * row.bits // 8]
+
         def weights(i: Expr, j: Expr) -> Expr:
+            if config.hint.shared_weights:
+                return in_shared(self.weights.streams[0], self.team.n + tile * row.m + i, j)
             band, atom = self._first_band(chunk) + i // row.m, (first_k + j) // row.k
             return fragment(self._a, band * self._per_band + atom * row.registers("a"), j % row.k)
 
@@ -192,10 +212,7 @@ class Product:
                 return fragment(
                     self._b, (i // row.n * self._atoms + (first_k + j) // row.k) * row.registers("b"), j % row.k
                 )
-            # The instruction applies the swizzle itself, and the first of eight rows is not moved by it.
-            k = self.team.part * config.warp_k + chunk * config.chunk_k + first_k + j
-            rows = k // row.line_k * config.hint.block_m + self.team.m + i
-            return self.shared.buffer[self.tokens.address(slot, 0, 0) + rows * LINE + k % row.line_k * row.bits // 8]
+            return in_shared(self.tokens, self.team.m + i, j)
 
         def scale(side: str, rows: int) -> tensorizing.Home:
             registers = self._scales
@@ -210,6 +227,12 @@ class Product:
             homes |= {"a_scales": scale("a", row.m), "b_scales": scale("b", row.n)}
         if row.asynchronous:
             ptx("wgmma.fence.sync.aligned")
-        tensorizing.multiply(row, (tiles * row.m, config.tiles_m * row.n, length), homes, overwrites=overwrites)
+        tensorizing.multiply(
+            row,
+            (tiles * row.m, config.tiles_m * row.n, length),
+            homes,
+            overwrites=overwrites,
+            shared_a=config.hint.shared_weights,
+        )
         if row.asynchronous:
             ptx("wgmma.commit_group.sync.aligned")

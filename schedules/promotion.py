@@ -8,13 +8,13 @@ from tvm.tirx.script import builder as T
 
 from carver._config import Config
 from carver._stage import BAND
+from carver._staging import has_scales_in_rows, software_scales
 from carver._tir import Buffer, Expr
 from carver.intrinsics import amd, emit
 from carver.intrinsics.catalogue import WARP
 from carver.intrinsics.emit import Index
 from carver.intrinsics.machine import machine
-from carver.schedules.grid import Team
-from carver.schedules.streams import SharedMemory, Streams
+from carver.schedules.streams import Streams
 from carver.schedules.weights import Weights
 
 _COLUMNS = 8  # tokens of a block of C, of which a thread has two, in each of two rows
@@ -23,9 +23,9 @@ _COLUMNS = 8  # tokens of a block of C, of which a thread has two, in each of tw
 class Promotion:
     """The partial sums of one of a team's tiles of weights."""
 
-    def __init__(self, config: Config, streams: Streams, shared: SharedMemory, team: Team, weights: Weights) -> None:
+    def __init__(self, config: Config, streams: Streams, weights: Weights) -> None:
         self._weights = weights
-        self._config, self._streams, self._shared, self._team = config, streams.scales, shared, team
+        self._config, self._streams, self._shared, self._team = config, streams.scales, weights.shared, weights.team
         self._count = config.accumulators // config.tiles_n
         self._tokens, self._shares = config.tiles_m * config.instruction.n, config.scale_shares
         self.partial = emit.allocate("partial", self._count, config.instruction.register_dtype)
@@ -34,6 +34,10 @@ class Promotion:
         )
         self._columns = emit.allocate("column_scales", self._count // 2, "float32")
         self.clear()
+
+    def at_step(self, step: Index) -> None:
+        """Say which of the block's steps the scales that follow are for."""
+        self._step = step
 
     def clear(self) -> None:
         with T.unroll(self._count) as i:
@@ -72,9 +76,18 @@ class Promotion:
         T.buffer_store(sums, sums[index] + (term * reduce(mul, scales) if scales else term), [index])
 
     def _load(self, side: str, registers: list[Expr], slot: Index, k: Index, index: Index) -> None:
-        group = (self._team.part * self._config.warp_k + k) // self._config.scale_groups[side]
-        address = self._shared.at(self._streams[side].address(slot, group, 4 * index))
-        machine().load_shared(registers, address)
+        """Load consecutive scales from the tile's `index`, which counts rows that share one as one."""
+        config, stream, place = self._config, self._streams[side], self._weights.place
+        scales, k = software_scales(config.problem, config.instruction)[side], self._team.part * config.warp_k + k
+        size = config.scale_groups[side]
+        if not has_scales_in_rows(config.problem, config.instruction, side):
+            return machine().load_shared(registers, self._shared.at(stream.address(slot, k // size, 4 * index)))
+        slot = stream.slot_at(place, self._step, slot, config.hint.stages)
+        group = ((place.first_step + self._step) % stream.span * config.hint.block_k + k) // size
+        first = (place.n if side == "a" else place.m) % scales.rows + index * self._shares[side]
+        for i, register in enumerate(registers):
+            address = stream.address(slot, (first + i) // scales.rows, 4 * group)
+            machine().load_shared([register], self._shared.at(address))
 
 
 class _ByColumn(Promotion):
@@ -98,5 +111,5 @@ class _ByColumn(Promotion):
             amd.compute_by_now(sums[tile * self._count + i])
 
 
-def promotion_of(config: Config, streams: Streams, shared: SharedMemory, team: Team, weights: Weights) -> Promotion:
-    return (_ByColumn if config.instruction.llvm else Promotion)(config, streams, shared, team, weights)
+def promotion_of(config: Config, streams: Streams, weights: Weights) -> Promotion:
+    return (_ByColumn if config.instruction.llvm else Promotion)(config, streams, weights)

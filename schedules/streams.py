@@ -8,7 +8,7 @@ from tvm import tirx
 from carver._config import Config, TensorConfig
 from carver._rounding import ceil_div
 from carver._stage import BAND, Tile
-from carver._staging import BY_THREADS, elements_at_once, is_only_moved, staging_of
+from carver._staging import BY_THREADS, elements_at_once, is_only_moved, loose_scales, staging_of
 from carver._tir import Expr, Load
 from carver.analysis.layout import ALIGNMENT, Matrix
 from carver.analysis.match import Match
@@ -42,11 +42,20 @@ class Stream:
     transposed: bool = False  # k runs down the rows
     constant: bool = False  # no kernel that is still running can be writing it
     sharers: int = 1  # blocks of a cluster, which each fetch some rows for all
+    span: int = 1  # steps that one tile serves. Unless that is 1, the tiles take the ring's slots in their own turn.
 
     @property
     def copied_bytes(self) -> int:
         """What TMA counts on the barrier for a tile. Padding is not counted."""
         return self.tile.size // (1 + self.padded)
+
+    def slot_at(self, place: Place, step: Index, slot: Index, stages: int) -> Index:
+        """Return where the tile is for a block's step, whose other tiles are in `slot`."""
+        if self.span == 1:
+            return slot
+        earlier = place.turn * ((place.steps + (self.span - 1)) // self.span)
+        # Half the slots are enough for tiles that last two steps, and a power of two spares a division.
+        return (earlier + (place.first_step + step) // self.span) % (1 << stages.bit_length() - 1)
 
     def address(self, slot: Index, row: Index, byte: Index) -> Index:
         """Return the offset in shared memory of a byte of the tile in a slot of the ring."""
@@ -173,7 +182,17 @@ def _scales(match: Match, config: Config, side: str, layout: Layout, repack: Rep
         return True, scale if isinstance(scale, Load) else [tirx.reinterpret("uint32", scale)]
 
     stream = Stream(tile=tile, offset=layout.place(tile), origin=origin)
-    if side not in config.staged_scales:
+    if side not in loose_scales(config.problem, config.instruction):
         assert repack is not None
         return replace(stream, matrix=repack.scales, constant=True)
+    if config.hint.copied_scales:
+        assert source.scales is not None
+        rows, span = source.scales.rows, max(1, 4 * group // config.hint.block_k)
+
+        def in_rows(place: Place, step: Index) -> tuple[Index, Index]:
+            return (place.n if side == "a" else place.m) // rows, step // span * tile.row_bytes
+
+        if source.scales_layout == "k_major":
+            return replace(stream, matrix=source.scale_matrix, origin=in_rows, span=span)
+        return replace(stream, matrix=source.scale_matrix)
     return replace(stream, piece=piece, piece_bytes=4, rows_first=elements.lies_along_k(match, source.scale))

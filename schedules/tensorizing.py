@@ -19,13 +19,18 @@ _COMPLETION = ("wgmma_fence", "wgmma_commit_group", "wgmma_wait_group")
 
 
 def multiply(
-    row: Instruction, shape: tuple[int, int, int], homes: Mapping[str, Home], *, overwrites: bool = False
+    row: Instruction,
+    shape: tuple[int, int, int],
+    homes: Mapping[str, Home],
+    *,
+    overwrites: bool = False,
+    shared_a: bool = False,
 ) -> None:
     """Emit C += A * B for a tile of `shape` (m, n, k), given the homes of a, b, c and any a_scales and b_scales.
 
-    With `overwrites`, wgmma computes C = A * B.
+    With `overwrites`, wgmma computes C = A * B. With `shared_a`, a's home is in shared memory.
     """
-    tiles = tensor_intrins.tiles(row, *shape, matched=False)
+    tiles = tensor_intrins.tiles(row, *shape, matched=False, shared_a=shared_a)
     schedule = s_tir.Schedule(emit.function(list(tiles.values()), lambda: tensor_intrins.accumulate(row, **tiles)))
     loops = schedule.get_loops(schedule.get_sblock("multiply"))
     (i, i_inner), (j, j_inner), (k, k_inner) = (
@@ -34,7 +39,7 @@ def multiply(
     schedule.reorder(k, i, j, i_inner, j_inner, k_inner)
     for loop in (k, i, j):
         schedule.unroll(loop)
-    schedule.tensorize(i_inner, tensor_intrins.multiply(row))
+    schedule.tensorize(i_inner, tensor_intrins.multiply(row, shared_a=shared_a))
     passes = s_tir.transform
     lowering = [passes.ConvertBlocksToOpaque(), passes.LowerMatchBuffer(), passes.LowerOpaqueBlock()]
     func = tvm.transform.Sequential(lowering)(schedule.mod)["main"]

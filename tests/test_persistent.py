@@ -63,6 +63,21 @@ def test_scales_tables_and_a_prepass_carry_over_from_tile_to_tile(check, form, i
     )
 
 
+@pytest.mark.parametrize(
+    ("form", "instruction", "options"),
+    [
+        ("fp8 block-scaled", "wgmma_m64n48k32_e4m3_e4m3", {"block_n": 256, "block_k": 256, "stages": 2, **BOTH}),
+        ("fp8 per tensor", "wgmma_m64n48k32_e4m3_e4m3", {"block_n": 64, "block_k": 512, "split_k": 2, "warps_k": 2}),
+        ("W8A8", "wgmma_m64n48k32_s8_s8", {"block_n": 256}),
+        ("dense", "wgmma_m64n48k16_f16", {"block_n": 256, "stages": 2, **BOTH}),
+    ],
+)
+def test_weights_that_stay_in_shared_memory(check, form, instruction, options):
+    case = forms.matmul(50, forms.dense(264, 640)) if form == "dense" else FORMS[form](50, 264, 640)
+    chosen = replace(hint(instruction, 48, 128, 128, 384, stages=3, shared_weights=True, **TMA), **options)
+    assert "ldmatrix" not in check(case, SMALL, hint=chosen).assembly
+
+
 def test_a_batch_is_stored_matrix_by_matrix(check):
     check(shape_forms.batched((3,), (3,), 40, 72, 64), SMALL, repack=False, hint=STRUCTURES["both, two teams along m"])
 
@@ -72,6 +87,7 @@ def test_a_batch_is_stored_matrix_by_matrix(check):
     [
         ({"split_k": 2}, "h100", "sum all of k"),
         ({"block_m": 24, "instruction": "wgmma_m64n24k16_f16"}, "h100", "multiple of 16 tokens"),
+        ({"shared_weights": True, "instruction": "mma_m16n8k16_f16"}, "h100", "shared_weights needs wgmma"),
         ({"pipeline": "cp.async"}, "h100", "persistent needs pipeline='tma'"),
         ({"persistent": False, "multicast": True, "instruction": "mma_m16n8k16_f16"}, "rtx5090", "cluster of two"),
     ],

@@ -10,7 +10,7 @@ from test_kernels import STRUCTURES
 
 from carver.emulator import EmulationError
 from carver.intrinsics import emit, tcgen05
-from carver.schedules import scales, tensor_memory, tma
+from carver.schedules import asynchronous, epilogue, scales, tensor_memory, tma
 from carver.schedules.barriers import Barriers
 
 # Each template with the order in which it makes its barriers.
@@ -44,6 +44,16 @@ def change_wait(monkeypatch, kernel, name, change):
 
     monkeypatch.setattr(Barriers, "__init__", record)
     monkeypatch.setattr(Barriers, "wait", changed)
+
+
+@pytest.mark.parametrize("end", [lambda: None, lambda: epilogue.synchronise_cluster(releasing=False)])
+def test_a_block_that_exits_before_its_twins_last_arrival(monkeypatch, end):
+    """On a GPU that is a rare launch failure, which a relaxed barrier of the cluster does not prevent."""
+    write_back = epilogue.write_back
+    monkeypatch.setattr(asynchronous._Ring, "drain", lambda self: None)
+    monkeypatch.setattr(epilogue, "write_back", lambda *arguments: (write_back(*arguments), end()))
+    with pytest.raises(EmulationError, match="exited"):
+        emulate(forms.matmul(16, forms.dense(256, 640)), "h100", replace(STRUCTURES["wgmma"], multicast=True))
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

@@ -162,9 +162,16 @@ def _exactly(offset: Expr, analyzer: Analyzer) -> Expr:
 
 
 def as_matrix(
-    load: Expr, batch: Axis, rows: Axis, columns: Axis, *, per_element: int = 1, alignment: int = ALIGNMENT
+    load: Expr,
+    batch: Axis,
+    rows: Axis,
+    columns: Axis,
+    *,
+    per_element: int = 1,
+    per_row: int = 1,
+    alignment: int = ALIGNMENT,
 ) -> Matrix | None:
-    """Return the aligned matrix that `load` reads at (batch, row, column // per_element), or None if there is none."""
+    """Return the aligned matrix that `load` reads at (batch, row // per_row, column // per_element), if any."""
     if not isinstance(load, Load) or not columns.size or bits_of(load) not in (4, 8, 16, 32, 64):
         return None
     extents = batch.extents | rows.extents | columns.extents
@@ -173,26 +180,28 @@ def as_matrix(
     per_line = alignment * 8 // bits_of(load)
     width = ceil_div(columns.size, per_element)
 
-    def stride(axis: Axis) -> Expr:
-        step = dict.fromkeys(extents, 0) | {list(axis.extents)[-1]: 1}
+    def stride(axis: Axis, length: int = 1) -> Expr:
+        step = dict.fromkeys(extents, 0) | {list(axis.extents)[-1]: length}
         return analyzer.simplify(substitute(offset, step))
 
-    has_rows = rows.size != 1
-    pitch = constant(stride(rows)) if has_rows else round_up(width, per_line)
+    def index(axis: Axis, length: int) -> Expr:
+        return cast("int64", (next(iter(axis.extents)) if len(axis.extents) == 1 else axis.fused()) // length)
+
+    has_rows = not 0 < (rows.size or 0) <= per_row
+    pitch = constant(stride(rows, per_row)) if has_rows else round_up(width, per_line)
     batch_pitch = stride(batch) if batch.extents else cast("int64", 0)
     if pitch is None or pitch < width or pitch % per_line or not analyzer.can_prove(batch_pitch % per_line == 0):
         return None
     # A copy takes whole lines. Codes may have spare words after them; other data there might be NaN.
     if width % per_line and (per_element == 1 or not has_rows or constant(buffer_of(load).shape[-1]) != pitch):
         return None
-    column = list(columns.extents)[-1] if len(columns.extents) == 1 else columns.fused()
-    expected = batch.fused() * batch_pitch + rows.fused() * pitch + cast("int64", column // per_element)
+    expected = batch.fused() * batch_pitch + index(rows, per_row) * pitch + index(columns, per_element)
     if not analyzer.can_prove_equal(_exactly(offset, analyzer), expected):
         return None
     per_byte = max(1, 8 // bits_of(load))
     return Matrix(
         buffer=buffer_of(load),
-        rows=rows.extent,
+        rows=(rows.extent + (per_row - 1)) // per_row,
         columns=width // per_byte,
         pitch=pitch // per_byte,
         batch=1 if constant(batch_pitch) == 0 else batch.extent,

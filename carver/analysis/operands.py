@@ -19,6 +19,7 @@ from carver.formats import HALVES, Format, Scales
 from carver.problem import Operand
 
 _SHORTEST_GROUP = 16  # the k of a 16-bit instruction, whose sums can be scaled
+_ScalesLayout = Literal["k_major", "mn_major", "scattered"]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -34,6 +35,8 @@ class Source:
     elements: Elements | None = None
     scale: Expr | None = None  # float32. The elements leave it out, and so does the value unless `scales.folded`.
     scales: Scales | None = None
+    scale_matrix: Matrix | None = None  # of float32, if TMA can copy it
+    scales_layout: _ScalesLayout = "k_major"
 
     def operand(self, buffers: tuple[str, ...]) -> Operand:
         layout: Literal["k_major", "mn_major", "runs", "scattered", "computed"] = "computed"
@@ -61,6 +64,7 @@ class Source:
             windows=self.windows,
             runs_are_rows=any(x and x.runs and x.runs.matrix for x in (self, self.elements)),
             buffers=buffers,
+            _scales_layout=self.scales_layout,
         )
 
 
@@ -157,6 +161,7 @@ def _source(factors: Factors, view: _View, elements: Elements | None) -> Source:
     matrix, found = along_k or as_matrix(view.value, batch, k, rows), None
     if matrix is None and dtype_of(value) in HALVES and (found := codes.recognise(value, side)) is not None:
         along_k = matrix = found.matrix
+    scale_matrix, scales_layout = _scale_matrix(factors, scales)
     return Source(
         value=value,
         matrix=matrix,
@@ -167,4 +172,18 @@ def _source(factors: Factors, view: _View, elements: Elements | None) -> Source:
         elements=elements,
         scale=scale,
         scales=scales,
+        scale_matrix=scale_matrix,
+        scales_layout=scales_layout,
     )
+
+
+def _scale_matrix(factors: Factors, scales: Scales | None) -> tuple[Matrix | None, _ScalesLayout]:
+    batch, rows, k = factors.side
+    if scales is None or not scales._are_words:
+        return None, "k_major"
+    fills, group = scales._fill_lines(k.size), scales.group_size
+    if fills and (matrix := as_matrix(factors.scale, batch, rows, k, per_element=group, per_row=scales.rows)):
+        return matrix, "k_major"
+    if matrix := as_matrix(factors.scale, batch, k, rows, per_row=group):
+        return matrix, "mn_major"
+    return None, "scattered" if fills else "k_major"

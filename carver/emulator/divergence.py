@@ -4,7 +4,7 @@ Lanes that finish a branch first park at its end until the others come. A GPU pr
 nothing else can run the scheduler lets them go on alone.
 """
 
-from carver.emulator.ordering import OVER, Knowledge
+from carver.emulator.ordering import Knowledge
 from carver.emulator.places import Evaluator
 from carver.emulator.threads import Block, Join, Strand, Wait
 
@@ -82,8 +82,8 @@ def _retire(strand: Strand, block: Block) -> None:
     known = Knowledge()
     for warp in block.warps:
         warp.release(known)
-    for event in sorted(block.visits):
-        if not known.knows(event, OVER):
+    for event, level in sorted(block.visits.items()):
+        if not known.knows(event, level):
             visit = block.cluster.timeline.describe(event)
             raise strand.fault(f"the block has exited without waiting for {visit}, which touches its shared memory")
     for check in block.at_exit:

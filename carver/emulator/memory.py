@@ -137,13 +137,13 @@ class SharedBuffer(Buffer):
         """Return the events that last wrote some bytes."""
         return self._writes[offset // self._cell : ceil_div(offset + size, self._cell)].tolist()
 
-    def visit(self, strand: Strand, event: int) -> None:
-        """Require this buffer's block to run for as long as `event` lasts."""
+    def visit(self, strand: Strand, event: int, level: int = OVER) -> None:
+        """Require this buffer's block to run until it knows of `event` at this level."""
         if self.block.exited:
             raise strand.fault(f"touches {self.name} of {self.block}, which has exited")
         if not strand.warp.known.knows(self.block.start, OVER):
             raise strand.fault(f"touches {self.name} of {self.block} with no barrier to show that it has started")
-        self.block.visits.add(event)
+        self.block.visits[event] = self.block.visits.get(event, 0) | level
 
     def _event(self, strand: Strand, operation: Operation | None) -> int:
         event = operation.event if operation else strand.warp.now()

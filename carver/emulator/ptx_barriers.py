@@ -9,7 +9,7 @@ from carver.emulator import memory
 from carver.emulator.barriers import Phase, block_barrier, cluster_barrier, warp_barrier
 from carver.emulator.expressions import Blocking, Compiler
 from carver.emulator.memory import RANK_SHIFT, SHARED_WINDOW, Operation, SharedBuffer
-from carver.emulator.ordering import PUBLISHED, Knowledge
+from carver.emulator.ordering import ORDERED, PUBLISHED, Knowledge
 from carver.emulator.places import Evaluator
 from carver.emulator.ptx_operands import WARP_SIZE, Entry, Instruction, address
 from carver.emulator.threads import Strand, Wait
@@ -130,8 +130,8 @@ def _mbarrier_arrive(instruction: Instruction) -> Evaluator:
         operands = per_thread(strand, pointers(strand), strand.active(counts(strand)), strand.active(sizes(strand)))
         for (pointer, count, size), threads in Counter(operands).items():
             barrier = find_mbarrier(strand, pointer)
-            if barrier.buffer.block is not warp.block:
-                barrier.buffer.visit(strand, warp.now())
+            if barrier.buffer.block is not warp.block:  # Nothing comes back, so a relaxed barrier may overtake it.
+                barrier.buffer.visit(strand, warp.now(), ORDERED)
             if not arrives:
                 barrier.expect(strand, size * threads)
                 continue

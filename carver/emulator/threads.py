@@ -69,7 +69,7 @@ class Block(Scope):
         self.shared: list[SharedBuffer] = []
         self.start = cluster.timeline.add("the start", self)
         # Events that touch this block's shared memory and that its own threads' exit does not end.
-        self.visits: set[int] = set()
+        self.visits: dict[int, int] = {}
         # What instruction tables require of the block when its last thread exits.
         self.at_exit: list[Callable[[Strand], None]] = []
         self.exited = False

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from carver._rounding import ceil_div
-from carver.intrinsics.catalogue import Instruction
 from carver.policy import compilers
 from carver.policy.compilers import TILELANG, TRITON, Tiling, Work
 from carver.policy.cost import Estimate, least_bytes, tiles_along_m
 from carver.policy.steps import macs_per_clock, soft_maximum
-from carver.targets import Target
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +96,7 @@ def rough(work: Work, count: int) -> Callable[[Tiling], float]:
         row, _, _, block_m, block_n, _, _, parts = tiling
         load = ceil_div(tiles_along_m(problem, m, block_m) * ceil_div(n, block_n) * parts, target.sms)
         copies = (block_m * work.a_bits + block_n * work.b_bits) / 8 / target.l2_bytes_per_clock
-        return load * (block_n * (block_m / _rate(row, target) + decoding) + copies) / parts
+        return load * (block_n * (block_m / macs_per_clock(row, target) + decoding) + copies) / parts
 
     return clocks
 
@@ -152,11 +150,6 @@ def _sizes(work: Work, count: int) -> tuple[int, int, int, float]:
     return *work.problem._extents(count), least_bytes(work.problem, count)
 
 
-def _rate(row: Instruction, target: Target) -> float:
-    """Return the multiply-adds that an SM does in a clock."""
-    return row.m * row.n * row.k / row.cycles * target.schedulers if row.llvm else macs_per_clock(row, target)
-
-
 def _step_clocks(work: Work, tiling: Tiling, empty: float, c: Constants) -> tuple[dict[str, float], float]:
     """Return the clocks that one step of one block keeps each resource busy, and its least duration."""
     target, row, (_, warps_m, warps_n, block_m, block_n, block_k, *_) = work.target, tiling.row, tiling
@@ -164,7 +157,7 @@ def _step_clocks(work: Work, tiling: Tiling, empty: float, c: Constants) -> tupl
     macs = max(block_m, row.m * (not work.swapped)) * block_n * block_k
     matrix = (
         macs
-        / _rate(row, target)
+        / macs_per_clock(row, target)
         * max(1, target.schedulers / warps)
         * (1 + c.widest * (row.n == 256 and row.accumulator != "tensor"))
         / c.tensor_efficiency

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice, product
 
-from carver._config import WARPGROUP
 from carver._rounding import ceil_div
 from carver.errors import Unsupported
 from carver.hint import Hint
+from carver.intrinsics.catalogue import WARPGROUP
 from carver.policy import compiler_cost, compilers
 from carver.policy.compilers import TILELANG, Tiling, Work
 from carver.policy.cost import Estimate, tiles_along_m

@@ -6,11 +6,10 @@ from functools import cache, cached_property
 from math import gcd
 from typing import Literal, NamedTuple
 
-from carver._config import WARPGROUP
 from carver._rounding import ceil_div
 from carver.errors import Unsupported
 from carver.formats import E4M3, FP4, HALVES, Format, _type_bits
-from carver.intrinsics.catalogue import SERIES, Instruction, Scaling
+from carver.intrinsics.catalogue import SERIES, WARPGROUP, Instruction, Scaling
 from carver.problem import Operand, Problem
 from carver.targets import Target
 

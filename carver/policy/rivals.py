@@ -9,6 +9,7 @@ from carver._config import SCALAR, config_of
 from carver.hint import Hint
 from carver.intrinsics.catalogue import CATALOGUE
 from carver.policy import compiler_search, cost, search, space
+from carver.policy.steps import macs_per_clock
 from carver.problem import Problem
 from carver.targets import Target
 
@@ -49,7 +50,7 @@ def roofline(problem: Problem, target: Target, hint: Hint, tokens: int) -> Roofl
     """The peak is that of the GPU's fastest instruction for elements as wide as the hint's."""
     row = CATALOGUE[hint.instruction]
     if row.llvm:
-        macs = row.m * row.n * row.k / row.cycles * target.schedulers
+        macs = macs_per_clock(row, target)
     else:
         macs = target.double_macs_per_clock if row.bits == 64 else target.matrix_macs_per_clock * 16 / row.bits
     return Roofline(

@@ -82,8 +82,7 @@ def _clocks_a_line(problem: Problem, target: Target, shape: Shape, tokens: float
     instructions = block_n // row.band * warps_m * (line.decoding + multiplying) + sums * line.promotion
     instructions += warps / warps_k * c.step_instructions / 2 + block_n * line.staging[0] + block_m * line.staging[1]
     readers = block_n / row.m if row.asynchronous else warps / (warps_m * warps_k)
-    macs = row.m * row.n * row.k / row.cycles * target.schedulers if row.llvm else steps.macs_per_clock(row, target)
-    tensor, fetched = sums * row.line_k / macs, block_n * line.weight_bytes + tokens * LINE
+    tensor, fetched = sums * row.line_k / steps.macs_per_clock(row, target), block_n * line.weight_bytes + tokens * LINE
     issue = instructions * (4 if row.lanes == 64 else 1 / c.issue_efficiency) / target.schedulers
     shared = (fetched + block_n * line.weight_bytes * warps_m + readers * tokens * LINE) / steps.SHARED_BYTES_PER_CLOCK
     busy = (tensor**4 + issue**4 + shared**4 + (fetched / target.l2_bytes_per_clock) ** 4) ** 0.25

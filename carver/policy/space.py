@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from carver._config import MOST_STAGES, SCALAR, Config, TensorConfig
 from carver._rounding import ceil_div, round_up
@@ -12,6 +12,8 @@ from carver._staging import (
     BY_THREADS,
     DECODED,
     REPACKS,
+    can_share_weights,
+    copied_scales_obstacle,
     late_scales_obstacle,
     operand_of,
     prepass_obstacle,
@@ -31,6 +33,7 @@ _MOST_BLOCKS_PER_SM = 4
 RASTER = 8
 _LEAST_BYTES_FOR_WGMMA = 64 * 1024
 _FEWEST_TO_WALK, _MOST_OUTPUT_ROUNDS = 64, 4
+_FEWEST_SUMS_TO_FILL = 128 * 96
 _MOST_TOKENS_FOR_LATE_SCALES = 32  # With more, a thread has more sums to scale than weights.
 # Ways to cover a tile: (teams along n, instruction tiles along n of each, teams along m, teams along k).
 _WARPGROUP_LAYOUTS = ((1, 1, 1, 1), (1, 1, 1, 2), (2, 1, 1, 1), (2, 1, 1, 2), (3, 1, 1, 1), (2, 2, 1, 1))
@@ -181,6 +184,11 @@ def rings(problem: Problem, target: Target, count: int, shape: Shape) -> Iterato
     row, block_m, block_n, consumers, warps_m, warps_k, pipeline, cluster = shape
     m, n, k = problem._extents(count)
     blocks = tiles_along_m(problem, m, block_m) * ceil_div(n, block_n) * cluster
+    # Fragments to load, or a warp that stages scales, would leave the tensor cores idle at each promotion. A small tile
+    # waits for the memory instead, and there two more descriptors would only cost the host time.
+    is_dense = row.asynchronous and block_m * block_n >= _FEWEST_SUMS_TO_FILL and promotes(problem, row)
+    if is_dense and not copied_scales_obstacle(problem, row):
+        problem = _changed(problem, _copied_scales=True)
     staged = staged_scales(problem, row) or any(staging_of(problem, row, operand) in BY_THREADS for operand in "ab")
     # Few producer warps, unless the consumers need the registers that a warpgroup can hand over.
     producer_warps = (0,) if pipeline != "tma" else (1, 4) if not staged else (3, 4) if consumers > 4 * WARP else (4,)
@@ -222,6 +230,8 @@ def rings(problem: Problem, target: Target, count: int, shape: Shape) -> Iterato
                         dependent_launch=bool(producers and not problem.experts)
                         and "dependent_launch" in target.features,
                         prepass=problem._prepass,
+                        shared_weights=is_dense and can_share_weights(problem, row),
+                        copied_scales=problem._copied_scales,
                     )
                     config = Config(problem, hint, target)
                     if config.registers <= config.register_limit(1):
@@ -234,12 +244,12 @@ def variants(config: Config, count: int) -> Iterator[Config]:
     problem, hint, target = config.problem, config.hint, config.target
     few_tokens = problem._extents(count)[0] <= _MOST_TOKENS_FOR_LATE_SCALES * max(1, problem.experts)
     if few_tokens and not late_scales_obstacle(problem, config.instruction):
-        yield Config(_with_late_scales(problem), replace(hint, late_scales=True), target)
+        yield Config(_changed(problem, _late_scales=True), replace(hint, late_scales=True), target)
     if not config.instruction.asynchronous or hint.split_k > 1 or problem.experts or hint.block_m < _FEWEST_TO_WALK:
         return
     # Within one wave, waiting for the twin costs more than a kernel that decodes or scales gains from it.
     m, n, _ = problem._extents(count)
-    is_plain = not config.promotes and config.stagings["a"] not in DECODED
+    is_plain = (hint.shared_weights or not config.promotes) and config.stagings["a"] not in DECODED
     pairs = is_plain or tiles_along_m(problem, m, hint.block_m) * ceil_div(n, hint.block_n) > target.sms
     for persistent, multicast in ((True, False), (False, True), (True, True))[: 3 if pairs else 1]:
         for stages in range(hint.stages, max(2, hint.stages - 3), -1) if persistent else (hint.stages,):
@@ -251,9 +261,9 @@ def variants(config: Config, count: int) -> Iterator[Config]:
                 break
 
 
-@lru_cache(maxsize=4)
-def _with_late_scales(problem: Problem) -> Problem:
-    return replace(problem, _late_scales=True)
+@lru_cache(maxsize=8)
+def _changed(problem: Problem, **choices: Any) -> Problem:
+    return replace(problem, **choices)
 
 
 def tensor_configs(problem: Problem, target: Target, count: int) -> Iterator[TensorConfig]:

@@ -25,6 +25,8 @@ def soft_maximum(sharpness: float, *values: float) -> float:
 
 def macs_per_clock(row: Instruction, target: Target) -> float:
     """Each halving of the elements doubles the rate."""
+    if row.llvm:
+        return row.m * row.n * row.k / row.cycles * target.schedulers
     if row.bits == 64:
         return target.double_macs_per_clock
     bits = 16 if _is_emulated(row, target) else row.bits
@@ -90,8 +92,9 @@ def step_clocks_on_nvidia(config: Config, tokens: int, c: Constants, fill: float
     alone = instructions * c.lone_warp_per_instruction
     if row.asynchronous:  # Nothing overlaps a warpgroup's own promotion.
         exposed = config.promotes * waits * fill * config.accumulators / config.tiles_n * c.promotion_exposed
-        alone = soft_maximum(c.sharpness, alone, multiplies * each + exposed)
-        alone += waits * c.chunk_latency * (1 + config.promotes)
+        stalls = c.stalls_when_shared if hint.shared_weights else 1
+        alone = soft_maximum(c.sharpness, alone, multiplies * each + stalls * exposed)
+        alone += stalls * waits * c.chunk_latency * (1 + config.promotes)
     # A slot is not being filled while it is read, nor while an asynchronous instruction waits for the next one.
     filling = c.memory_latency / (hint.stages - 1 - 0.5 * row.asynchronous)
     if config.stagers:
