@@ -176,6 +176,13 @@ class Config:
         sums = self.accumulators * _type_bits(row.sum_dtype) // 32
         return sums + fragments + values + (32 if self.producers else 48)
 
+    def trims(self, operand: str) -> bool:
+        """Whether TMA's copies stop at an operand's last row, should that lie within the first tile."""
+        problem, hint = self.problem, self.hint
+        rows, size = (problem.n, hint.block_n) if operand == "a" else (problem.m, hint.block_m)
+        is_copied = hint.pipeline == "tma" and self.stagings[operand] in ("k_major", "packed", "rearranged", "prepared")
+        return is_copied and not problem.experts and self.multicast != operand and (rows is None or 0 < rows < size)
+
     def launch_registers(self, blocks: int) -> int:
         """Return the registers that each thread can start with, with this many blocks on an SM."""
         # Each scheduler has its own register file, which it allots in units of 8.

@@ -110,6 +110,11 @@ def _run_roles(
             if config.hands_over:
                 ptx("setmaxnreg.inc.sync.aligned.u32", config.register_limit(1))
             team = grid.team_of(config, place, warp)
+            if trimmed := [stream for stream in descriptors if stream.trimmed]:
+                for stream in trimmed:
+                    tma.clear_missing_rows(stream, shared, hint.stages, place.thread, config.consumers)
+                ptx("fence.proxy.async.shared::cta")  # wgmma reads them through that proxy.
+                machine().barrier(config.consumers)
             with grid.each_tile(place) as tile:
                 product = Product(match, config, streams, shared, tile, team)
                 if hint.dependent_launch:

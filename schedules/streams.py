@@ -9,7 +9,7 @@ from carver._config import Config, TensorConfig
 from carver._rounding import ceil_div
 from carver._stage import BAND, Tile
 from carver._staging import BY_THREADS, elements_at_once, is_only_moved, loose_scales, staging_of
-from carver._tir import Expr, Load
+from carver._tir import Expr, Load, cast, constant
 from carver.analysis.layout import ALIGNMENT, Matrix
 from carver.analysis.match import Match
 from carver.intrinsics import emit
@@ -42,12 +42,22 @@ class Stream:
     transposed: bool = False  # k runs down the rows
     constant: bool = False  # no kernel that is still running can be writing it
     sharers: int = 1  # blocks of a cluster, which each fetch some rows for all
+    # The matrix may have fewer rows than the tile, and TMA copies only those. Its own zeros cost far more than data.
+    trimmed: bool = False
     span: int = 1  # steps that one tile serves. Unless that is 1, the tiles take the ring's slots in their own turn.
 
     @property
-    def copied_bytes(self) -> int:
+    def copied_rows(self) -> Index:
+        """Of a tile, by this block and its twin."""
+        if self.matrix is None or not self.trimmed:
+            return self.tile.rows
+        rows = tirx.min(cast("int64", self.matrix.rows), self.tile.rows)
+        return constant(rows) or cast("int32", rows)
+
+    @property
+    def copied_bytes(self) -> Index:
         """What TMA counts on the barrier for a tile. Padding is not counted."""
-        return self.tile.size // (1 + self.padded)
+        return self.copied_rows * (self.tile.row_bytes // (1 + self.padded))
 
     def slot_at(self, place: Place, step: Index, slot: Index, stages: int) -> Index:
         """Return where the tile is for a block's step, whose other tiles are in `slot`."""
@@ -101,6 +111,8 @@ class Streams:
             self.tokens = replace(self.tokens, sharers=2)
         if config.multicast == "a":
             self.weights[0] = replace(self.weights[0], sharers=2)
+        self.tokens = replace(self.tokens, trimmed=config.trims("b"))
+        self.weights[0] = replace(self.weights[0], trimmed=config.trims("a"))
         self.scales = {side: _scales(match, config, side, layout, repack) for side in config.stage.scales}
         self.all = [self.tokens, *self.weights, *self.scales.values()]
 

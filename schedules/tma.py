@@ -8,9 +8,11 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from carver._tir import Expr, Var, cast, constant
-from carver.analysis.layout import Matrix
+from carver.analysis.layout import ALIGNMENT, Matrix
 from carver.formats import FP4
-from carver.intrinsics.emit import Index, ptx
+from carver.intrinsics import emit
+from carver.intrinsics.emit import Index, ptx, u32
+from carver.intrinsics.machine import machine
 from carver.schedules.grid import Place
 from carver.schedules.streams import SharedMemory, Stream
 
@@ -20,7 +22,11 @@ _PROMOTE_256_BYTES = 3  # CUtensorMapL2promotion
 
 def encode_tensor_maps(streams: Iterable[Stream]) -> dict[Stream, Var]:
     """Describe each stream that has a matrix. Those that copy the same boxes share a descriptor."""
-    keys = {stream: (stream.matrix, stream.tile, stream.padded, stream.sharers) for stream in streams if stream.matrix}
+    keys = {
+        stream: (stream.matrix, stream.tile, stream.padded, stream.sharers, stream.trimmed)
+        for stream in streams
+        if stream.matrix
+    }
     shared = {key: _encode_tensor_map(stream) for key, stream in {key: stream for stream, key in keys.items()}.items()}
     return {stream: shared[key] for stream, key in keys.items()}
 
@@ -31,7 +37,7 @@ def _encode_tensor_map(stream: Stream) -> Var:
     assert matrix is not None
     size, unit = matrix.element_bytes, _unit(stream)
     extents = [matrix.columns * size * (1 + stream.padded) // unit, matrix.rows]
-    pitches, box = [matrix.pitch * size], [tile.panel_bytes // unit, tile.rows // stream.sharers]
+    pitches, box = [matrix.pitch * size], [tile.panel_bytes // unit, stream.copied_rows // stream.sharers]
     if _is_batched(matrix):
         extents, pitches, box = [*extents, matrix.batch], [*pitches, matrix.batch_pitch * size], [*box, 1]
     descriptor = Var("tensor_map", tvm.ir.PointerType(tirx.TensorMapType()))
@@ -66,6 +72,18 @@ def copy(
             barrier,
             *everyone,
         )
+
+
+def clear_missing_rows(stream: Stream, shared: SharedMemory, stages: int, thread: Expr, threads: int) -> None:
+    """Write zeros, once, to the rows of each slot that a trimmed stream's copies leave out."""
+    tile, first = stream.tile, stream.copied_rows
+    panels, pieces = tile.row_bytes // tile.panel_bytes, tile.panel_bytes // ALIGNMENT
+    per_row, zeros = stages * panels * pieces, [u32(0)] * 4
+    count = (tile.rows - first) * per_row
+    with T.serial(emit.let("turns", (count + (threads - 1)) // threads), unroll=False) as turn:
+        with emit.when((i := turn * threads + thread) < count):
+            slot, byte = i % per_row // (panels * pieces), i % (panels * pieces) * ALIGNMENT
+            machine().store_shared(shared.at(stream.address(slot, first + i // per_row, byte)), zeros)
 
 
 def store(stream: Stream, descriptor: Var, source: Expr, batch: Index, row: Index, column: Index) -> None:
