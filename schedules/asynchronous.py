@@ -24,6 +24,7 @@ from carver.schedules.repack import Repack
 from carver.schedules.streams import SharedMemory, Stream, Streams
 
 _UNROLLED_STEPS = 4
+_MOST_TOKENS_TO_PREFETCH, _PREFETCHED_ROW_BYTES, _PREFETCHED_BYTES = 64, 512, 64 * 1024
 
 
 class _Ring:
@@ -143,12 +144,13 @@ def _produce(config: Config, ring: _Ring, first: grid.Place, streams: Streams, d
                     own = stream.slot_at(place, step, slot, ring.stages)
                     tma.copy(stream, descriptor, ring.shared, place, step, own, ring.full.at(slot))
 
-    # Repacked weights fill the ring while the previous kernel still runs. Other weights get as far as the L2.
+    # Repacked weights fill the ring while the previous kernel still runs. Some of any others get as far as the L2.
     early = ring.stages if config.hint.dependent_launch else 1
     with T.serial(tirx.min(first.steps, early), unroll=False) as step:
         copy(first, step, step, constant=True)
         if config.hint.dependent_launch and (weights := streams.weights[0]) in descriptors and not weights.constant:
-            tma.prefetch(weights, descriptors[weights], first, step)
+            with emit.when(step < _prefetched_steps(config, weights)):
+                tma.prefetch(weights, descriptors[weights], first, step)
     if config.hint.dependent_launch:
         ptx("griddepcontrol.wait")
         # The kernel after the next is let in only once the next runs, so a prepass that has room must start early.
@@ -166,6 +168,13 @@ def _produce(config: Config, ring: _Ring, first: grid.Place, streams: Streams, d
         ptx("griddepcontrol.launch_dependents")
     if config.hint.multicast:
         ring.drain()
+
+
+def _prefetched_steps(config: Config, weights: Stream) -> int:
+    """The first copies queue behind these. On an H100 a ring of them cost up to 25%, and at 128 tokens any lost."""
+    if (config.problem.m or config.hint.block_m) > _MOST_TOKENS_TO_PREFETCH:
+        return 0
+    return max(1, min(_PREFETCHED_ROW_BYTES // weights.tile.row_bytes, _PREFETCHED_BYTES // weights.tile.size))
 
 
 def _stage(config: Config, ring: _Ring, first: grid.Place, streams: Streams, stager: Expr) -> None:
