@@ -20,7 +20,7 @@ class Constants:
     bulk_store_per_sum: float = 0.08
     pairing: float = 500
     memory_latency: float = 734
-    memory_efficiency: float = 0.911
+    memory_efficiency: float = 0.99
     shortest_wgmma: float = 4.41
     issue_efficiency: float = 0.554
     lone_warp_per_instruction: float = 2.67
@@ -43,6 +43,11 @@ class Constants:
     gathering_per_element: float = 0.06
     promotion_exposed: float = 2.9  # for each sum, during which the warpgroup has no instruction in flight
     stalls_when_shared: float = 0.5  # the share of those, and of a chunk's latency, if there are no fragments to load
+    issue_beside_wgmma: float = 0.1  # the share of the other instructions' time for which the tensor cores stand still
+    empty_row: float = 8  # for TMA to write zeros to a line of 128 bytes, past an operand's last row
+    exposed_step: float = 0.14  # the share of a step that the memory cannot overlap, at the start and the end
+    l2_beside_memory: float = 0.13  # the share of the L2's time that adds to the memory's
+    rereading: float = 0.065  # by how much the memory is slower if several tiles ask for the same weights
     resource_sharpness: float = 3.99
     sharpness: float = 3.2  # of the maximum over resources: they overlap, but not perfectly
 
@@ -58,6 +63,7 @@ _SHARES = (
     "early_sorting",
     "overlapped_start",
     "last_expert_block",
+    "issue_beside_wgmma",
     "stalls_when_shared",
 )
 _WIDEST = 16

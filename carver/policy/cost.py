@@ -80,6 +80,9 @@ def estimate(config: Config | TensorConfig, count: int) -> Estimate:
 
     per_us = target.clock_ghz * 1e3
     memory_us = least_bytes(problem, count) / (target.memory_gb_per_s * 1e3 * c.memory_efficiency)
+    memory_us *= 1 + c.rereading * (tokens > hint.block_m * twins_m and not problem.experts)
+    memory_us += c.l2_beside_memory * load * steps * busy["L2"] / per_us
+    memory_us += c.exposed_step * last * max(busy.values()) / per_us
     launch_us = c.dependent_launch_us if hint.dependent_launch else c.launch_us
     us = (
         launch_us

@@ -8,7 +8,7 @@ from carver._rounding import ceil_div
 from carver._stage import BAND, table_bytes
 from carver._staging import BY_THREADS, DECODED, code_bits, elements_at_once, is_only_moved, run_bytes, staging_of
 from carver.formats import FP4
-from carver.intrinsics.catalogue import WARP, Instruction
+from carver.intrinsics.catalogue import LINE, WARP, Instruction
 from carver.problem import Problem
 from carver.targets import Target
 
@@ -74,6 +74,8 @@ def step_clocks_on_nvidia(config: Config, tokens: int, c: Constants, fill: float
         waits, sums = config.tiles_n * config.warp_k // config.promoted_k, config.accumulators // config.tiles_n
         scales = sums / 2 * (config.scale_shares.get("b") == 1)
         products = scales * {None: 0, 1: 2}.get(config.scale_shares.get("a"), 1)
+        if (share := config.scale_shares.get("b", 1)) > 1:  # Each is loaded, and multiplied by those of two rows.
+            products += 3 * 2 * sums / share
         instructions += waits * (sums * (1 + (row.sum_dtype == "int32")) + products + scales / 2 + 4)
         if hint.late_scales and problem.b.format:  # Each factor is fetched, and widened for two rows.
             instructions += waits * (4 * problem.b.format.factors - 4)
@@ -83,11 +85,12 @@ def step_clocks_on_nvidia(config: Config, tokens: int, c: Constants, fill: float
     if config.multicast:
         fetched -= (config.token_tile if config.multicast == "b" else config.weight_tiles[0]).size / 2
     issued = max(warps, SCHEDULERS) * instructions + staging * bool(config.stagers)
+    issuing = issued / (SCHEDULERS * c.issue_efficiency)
     busy = {
-        "tensor cores": teams * multiplies * each,
-        "instruction issue": issued / (SCHEDULERS * c.issue_efficiency),
+        "tensor cores": teams * multiplies * each + row.asynchronous * c.issue_beside_wgmma * issuing,
+        "instruction issue": issuing,
         "shared memory": (staged + fill * token_reads + weight_reads) / SHARED_BYTES_PER_CLOCK,
-        "L2": fetched / target.l2_bytes_per_clock,
+        "L2": fetched / target.l2_bytes_per_clock + _empty_lines(config, tokens) * c.empty_row,
     }
     alone = instructions * c.lone_warp_per_instruction
     if row.asynchronous:  # Nothing overlaps a warpgroup's own promotion.
@@ -106,6 +109,14 @@ def step_clocks_on_nvidia(config: Config, tokens: int, c: Constants, fill: float
     else:
         alone += ceil(loads / warps) * c.memory_latency
     return busy, soft_maximum(c.sharpness, alone + c.barrier_latency, filling)
+
+
+def _empty_lines(config: Config, tokens: int) -> float:
+    """Return the lines of a step's tokens that lie past their last row, in the mean over the tiles."""
+    block_m = config.hint.block_m
+    if not config.producers or config.problem.experts or config.stagings["b"] in BY_THREADS or tokens < block_m:
+        return 0
+    return -tokens % block_m / ceil_div(tokens, block_m) * config.token_tile.row_bytes / LINE
 
 
 def step_clocks_on_amd(config: Config, tokens: int, c: Constants, fill: float) -> tuple[dict[str, float], float]:
