@@ -67,6 +67,9 @@ class Promotion:
                 scales = [self._rows[i // 2 * (a == 1)]] if a else []
                 scales += [self._columns[2 * block + i % 2 if b == 1 else block * _COLUMNS // b]] if b else []
                 self._add(sums, tile, 4 * block + i, scales)
+        if self._config.hint.shared_weights and not (a or b):  # NVVM would put plain sums off, and spill.
+            with T.unroll(self._count) as i:
+                emit.unlisted_ptx("mov.b32", "%0, %0", [sums[tile * self._count + i]])
 
     def _add(self, sums: Buffer, tile: Index, i: Index, scales: list[Expr]) -> None:
         term, index = (
