@@ -69,7 +69,7 @@ class Promotion:
                 self._add(sums, tile, 4 * block + i, scales)
         if self._config.hint.shared_weights and not (a or b):  # NVVM would put plain sums off, and spill.
             with T.unroll(self._count) as i:
-                emit.unlisted_ptx("mov.b32", "%0, %0", [sums[tile * self._count + i]])
+                emit.ptx("mov.f32", *[sums[tile * self._count + i]] * 2)
 
     def _add(self, sums: Buffer, tile: Index, i: Index, scales: list[Expr]) -> None:
         term, index = (

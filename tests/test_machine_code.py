@@ -4,6 +4,7 @@ import re
 
 import pytest
 from conftest import check_report, disassemble
+from workloads import FORMS
 
 import carver
 from carver._examples import Example
@@ -31,6 +32,13 @@ def test_the_first_choice(tmp_path, target, m, a, b, repack, expected):
     assert [pattern for pattern in expected if not re.search(pattern, code)] == []
     # No conversion to decode, and no atomics to sum. One that rounds up is part of an integer division.
     assert not re.search(r"\bI2F\b(?!\S*\.RP)|\bATOM| RED\b", code)
+
+
+@pytest.mark.parametrize("form", ["fp8 per token and channel", "fp8 block-scaled"])
+def test_the_largest_tiles_have_room_for_their_partial_sums(form):
+    kernel = carver.compile(FORMS[form](2048, 16384, 2048).func, "h100")
+    assert kernel.hint.shared_weights
+    check_report(kernel)
 
 
 @pytest.mark.parametrize(

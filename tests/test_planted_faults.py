@@ -56,6 +56,15 @@ def test_a_block_that_exits_before_its_twins_last_arrival(monkeypatch, end):
         emulate(forms.matmul(16, forms.dense(256, 640)), "h100", replace(STRUCTURES["wgmma"], multicast=True))
 
 
+@pytest.mark.parametrize(("m", "n"), [(5, 128), (16, 40)], ids=["few tokens", "few weights"])
+def test_rows_that_no_copy_writes_and_nobody_clears(monkeypatch, m, n):
+    case = forms.matmul(m, forms.dense(n, 640))
+    emulate(case, "h100", STRUCTURES["wgmma"])
+    monkeypatch.setattr(tma, "clear_missing_rows", lambda *arguments: emit.ptx("fence.proxy.async"))
+    with pytest.raises(EmulationError, match="unwritten"):
+        emulate(case, "h100", STRUCTURES["wgmma"])
+
+
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_with_nothing_planted_the_kernel_is_exact(kernel):
     assert run(kernel).hint.instruction.startswith(kernel.split()[0])

@@ -176,6 +176,7 @@ ENTRIES: dict[str, Entry] = {
     "mapa_u32": _map_address,
     "mapa_u64_raw": _map_address,
     "mapa_u64_shared": _map_address,
+    "mov": lambda instruction: _on_words(instruction, lambda a: a),
     # Adding minus zero keeps the sign of a zero.
     "mul_half": _half_arithmetic(lambda a, b: (a * b, -0.0)),
     "prmt": _permute,
