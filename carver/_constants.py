@@ -20,6 +20,7 @@ class Constants:
     bulk_store_per_sum: float = 0.08
     pairing: float = 500
     memory_latency: float = 734
+    slot_transfer: float = 1.2  # the latency of a large slot, over its bytes' time at the L2's rate
     memory_efficiency: float = 0.99
     shortest_wgmma: float = 4.41
     issue_efficiency: float = 0.554

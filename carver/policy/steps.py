@@ -74,8 +74,8 @@ def step_clocks_on_nvidia(config: Config, tokens: int, c: Constants, fill: float
         waits, sums = config.tiles_n * config.warp_k // config.promoted_k, config.accumulators // config.tiles_n
         scales = sums / 2 * (config.scale_shares.get("b") == 1)
         products = scales * {None: 0, 1: 2}.get(config.scale_shares.get("a"), 1)
-        if (share := config.scale_shares.get("b", 1)) > 1:  # Each is loaded, and multiplied by those of two rows.
-            products += 3 * 2 * sums / share
+        if (share := config.scale_shares.get("b", 1)) > 1:  # Each is found, loaded and multiplied for two rows.
+            products += 6 * 2 * sums / share
         instructions += waits * (sums * (1 + (row.sum_dtype == "int32")) + products + scales / 2 + 4)
         if hint.late_scales and problem.b.format:  # Each factor is fetched, and widened for two rows.
             instructions += waits * (4 * problem.b.format.factors - 4)
@@ -99,7 +99,10 @@ def step_clocks_on_nvidia(config: Config, tokens: int, c: Constants, fill: float
         alone = soft_maximum(c.sharpness, alone, multiplies * each + stalls * exposed)
         alone += stalls * waits * c.chunk_latency * (1 + config.promotes)
     # A slot is not being filled while it is read, nor while an asynchronous instruction waits for the next one.
-    filling = c.memory_latency / (hint.stages - 1 - 0.5 * row.asynchronous)
+    refill = c.memory_latency
+    if row.asynchronous and not config.promotes and config.stagings["a"] not in DECODED:  # Such slots are the largest.
+        refill = max(refill, c.slot_transfer * staged / target.l2_bytes_per_clock)
+    filling = refill / (hint.stages - 1 - 0.5 * row.asynchronous)
     if config.stagers:
         work = max(1, loads) * c.memory_latency + staging * c.lone_warp_per_instruction
         steps = ceil_div(ceil_div(problem.k or 1, hint.block_k), config.blocks_k)
