@@ -18,7 +18,8 @@ def main() -> None:
     if missing := [str(path) for path in options.sweeps if not path.is_file()]:
         parser.error(f"there is no {missing[0]}; sweep.py writes it")
     sweep = Sweep([timing for path in options.sweeps for timing in read_sweep(path)])
-    print(f"now: {sweep.judge()}")
+    print(f"as carver.hints listed them at the time: {sweep.judge(as_listed=True)}")
+    print(f"as the model ranks them now: {sweep.judge()}")
     if names := CONSTANTS if options.only is None else options.only:
         numbers = sweep.fit(names, STIFFNESS)
         print(f"fitted: {sweep.judge(numbers)}", *(f"{name}: float = {x:g}" for name, x in numbers.items()), sep="\n")

@@ -6,8 +6,7 @@ import os
 import sys
 import time
 import traceback
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -121,8 +120,13 @@ def in_workers(prepare: Prepare, jobs: Sequence[Any]) -> Iterator[Any]:
         yield result
 
 
-def attempts(prepare: Prepare, jobs: Sequence[Any], seconds: float = math.inf) -> Iterator[tuple[Any, Any]]:
-    """Yield each job with `prepare(job)()` or a `Failure`. Every core prepares; then one job at a time has the GPU."""
+def attempts(
+    prepare: Prepare, jobs: Sequence[Any], seconds: float = math.inf, kind: Callable[[Any], Hashable] = id
+) -> Iterator[tuple[Any, Any]]:
+    """Yield each job with `prepare(job)()` or a `Failure`. Every core prepares; then one job at a time has the GPU.
+
+    Jobs of one `kind` share some of their preparation, so they go to one worker where that leaves none idle.
+    """
     require_gpu()
     end = time.monotonic() + seconds
     workers = [_Worker(prepare, jobs) for _ in range(min(len(jobs), len(os.sched_getaffinity(0))))]
@@ -131,7 +135,7 @@ def attempts(prepare: Prepare, jobs: Sequence[Any], seconds: float = math.inf) -
         reserve = min(seconds / 3, _SECONDS_A_TIMING * len(jobs))
         holders: dict[int, _Worker] = {}
         failed = set()
-        for index, failure in _prepare_all(workers, len(jobs), holders, end - reserve, patience):
+        for index, failure in _prepare_all(workers, list(map(kind, jobs)), holders, end - reserve, patience):
             failed.add(index)
             yield jobs[index], failure
         for index, job in enumerate(jobs):
@@ -174,14 +178,17 @@ class _Worker:
 
 
 def _prepare_all(
-    workers: list[_Worker], count: int, holders: dict[int, _Worker], end: float, patience: float
+    workers: list[_Worker], kinds: list[Hashable], holders: dict[int, _Worker], end: float, patience: float
 ) -> Iterator[tuple[int, Failure]]:
     """Hand jobs to workers as they come free, fill in which worker holds each, and yield those that fail."""
-    waiting, idle, busy = deque(range(count)), list(workers), []
+    waiting, idle, busy = list(range(len(kinds))), list(workers), []
+    owners: dict[Hashable, _Worker] = {}
     while True:
         while waiting and idle and time.monotonic() < end:
-            busy.append(idle.pop())
-            busy[-1].ask("prepare", waiting.popleft())
+            busy.append(worker := idle.pop())
+            index = next((i for i in waiting if owners.setdefault(kinds[i], worker) is worker), waiting[0])
+            waiting.remove(index)
+            worker.ask("prepare", index)
         if not busy:
             return
         ready = wait([worker.pipe for worker in busy], timeout=0.2)

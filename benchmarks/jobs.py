@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import MISSING, dataclass, fields, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -61,9 +61,14 @@ NO_OVERLAP = "carver, no dependent launch"
 COPY, COPY_BYTES = Job("copy", 0, 0, 0, "torch"), 1 << 31  # read and written
 
 
+@lru_cache(maxsize=8)
+def build(form: str, m: int, n: int, k: int) -> Any:
+    return BUILDERS[form](m, n, k)
+
+
 def case_of(job: Job) -> Any:
     """Dense weights are read as they lie, as cuBLAS reads them."""
-    case = BUILDERS[job.form](job.m, job.n, job.k)
+    case = build(job.form, job.m, job.n, job.k)
     return case, () if job.form.startswith(("dense", F64)) else case.constants
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import harness
 import numpy as np
 import torch
-from jobs import BUILDERS, COPY, COPY_BYTES, F16, NO_OVERLAP, Job, case_of, expert_offsets, int4, problem_of
+from jobs import COPY, COPY_BYTES, F16, NO_OVERLAP, Job, build, case_of, expert_offsets, int4, problem_of
 
 import carver
 from carver import _measure
@@ -128,10 +128,9 @@ def prepare(job: Job) -> Callable[[], float]:
     if job == COPY:
         return lambda: COPY_BYTES / _measure.copy_gb_per_s(COPY_BYTES // 2) / 1e3
     # NumPy makes a small case, which repeats along m and n with periods that are no tile's size.
-    small = BUILDERS[job.form](
-        job.m if "experts" in job.form else min(job.m, 23), min(job.n, 384 if "block" in job.form else 72), job.k
-    )
-    parameters = BUILDERS[job.form](job.m, job.n, job.k).func.params
+    tokens = job.m if "experts" in job.form else min(job.m, 23)
+    small = build(job.form, tokens, min(job.n, 384 if "block" in job.form else 72), job.k)
+    parameters = case_of(job)[0].func.params
     shapes = {parameter.name: [int(size) for size in parameter.shape] for parameter in parameters}
     arrays, bind = dict(zip(shapes, [*small.inputs, small.expected], strict=True)), CONTENDERS[job.by](job)
 

@@ -75,7 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
     parser.add_argument("--unseen", action="store_true", help="the problems to judge by, and not those to fit to")
-    parser.add_argument("--others", type=int, default=10, help="other tiles to time, and half as many other rings")
+    parser.add_argument("--others", type=int, default=8, help="other tiles to time, and half as many other rings")
     parser.add_argument("--seconds", type=float, default=math.inf, help="keep what there is after about this long")
     options = parser.parse_args()
     harness.require_gpu()
@@ -83,7 +83,9 @@ def main() -> None:
     jobs = [replace(job, hint=hint) for job in problems for hint in hints_of(job, options.others)]
     times: dict[Job, dict[carver.Hint, float]] = defaultdict(dict)
     try:
-        for job, result in harness.attempts(runners.prepare, jobs, options.seconds):
+        for job, result in harness.attempts(
+            runners.prepare, jobs, options.seconds, lambda job: replace(job, hint=None)
+        ):
             if isinstance(result, harness.Failure):
                 print(f"{job}, {job.hint}: {str(result)[-300:]}")
             else:

@@ -92,6 +92,7 @@ def test_a_sweep_is_judged_by_the_models_order():
     verdict = Sweep(timings[::-1]).judge()
     assert verdict[:5] == pytest.approx((1, 10, 0.5, 0.5, 0.8))
     assert verdict.median_error < 0.002
+    assert Sweep(timings[::-1]).judge(as_listed=True)[:5] == pytest.approx((1, 10, 1, 1, 1))
 
 
 @pytest.mark.gpu

@@ -57,9 +57,11 @@ class Sweep:
             by_problem[timing.problem, timing.target].append(i)
         self._problems = {key: np.array(indices) for key, indices in by_problem.items()}
 
-    def judge(self, numbers: Numbers | None = None) -> Verdict:
+    def judge(self, numbers: Numbers | None = None, *, as_listed: bool = False) -> Verdict:
+        """Rank each problem's hints by the model, or leave them in the order in which they were given."""
         predicted, measured = self._predicted(numbers or {}), self._measured
-        ranked = [measured[indices[predicted[indices].argsort(kind="stable")]] for indices in self._problems.values()]
+        order = np.arange(len(measured)) if as_listed else predicted
+        ranked = [measured[indices[order[indices].argsort(kind="stable")]] for indices in self._problems.values()]
         first, few = (np.array([times.min() - times[:count].min() for times in ranked]) for count in (1, SHORT_LIST))
         error = np.median(np.abs(np.expm1(predicted - measured)))
         return Verdict(len(ranked), len(measured), exp(first.mean()), exp(first.min()), exp(few.mean()), error)
