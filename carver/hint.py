@@ -6,7 +6,7 @@ from dataclasses import MISSING, asdict, dataclass, fields, replace
 from operator import attrgetter
 from typing import Any
 
-from carver._files import json_cause
+from carver._json import json_cause
 from carver.errors import InvalidArgument, _integer, _one_of, _settle, _shown, _unknown
 
 __all__ = ["Hint"]

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from math import lcm
 from typing import Literal, NamedTuple
 
-from carver._files import Node, plain_key
+from carver._files import plain_key
+from carver._json import Node
 from carver._planning import families
 from carver._rounding import round_up
 from carver.errors import Unsupported

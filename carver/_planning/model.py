@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from carver._examples import Example
-from carver._files import Node, expanded, json_documents, read_text
+from carver._files import expanded, read_text
+from carver._json import Node, json_documents
 from carver._planning import quantization
 from carver._planning.layers import Indivisible, Linear, Transformer
 from carver._planning.plan import Entry, Workload

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from carver._files import Node, plain_key
+from carver._files import plain_key
+from carver._json import Node
 from carver._planning.layers import count
 from carver.errors import Unsupported, _nearest
 from carver.formats import E4M3, E8M0, _Storage, _storage

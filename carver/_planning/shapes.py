@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from carver._examples import Example
-from carver._files import Node, json_documents, plain_key, read_text
+from carver._files import plain_key, read_text
+from carver._json import Node, json_documents
 from carver._planning import tables
 from carver._planning.plan import MOST_SHAPES, VERSION, Entry, Workload
 from carver.errors import CarverError, InvalidArgument

@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from carver._environment import require_package
-from carver._files import Node, json_documents, read_text
+from carver._files import read_text
+from carver._json import Node, json_documents
 from carver.errors import InvalidArgument
 
 _LARGEST_JSON = 64 << 20

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from carver._files import Node, plain_key
+from carver._files import plain_key
+from carver._json import Node
 from carver._planning import quantization
 from carver._rounding import ceil_div
 from carver.errors import InvalidArgument, Unsupported

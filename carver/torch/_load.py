@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from carver._environment import require_package
-from carver._files import Node
+from carver._json import Node
 from carver._progress import with_progress
 from carver.errors import InvalidArgument, Unsupported, _nearest
 from carver.torch import _checkpoint, _layouts, _state, _swap
