@@ -5,23 +5,8 @@ from functools import partial
 import tvm
 from tvm import tirx
 
-from carver._tir import (
-    Expr,
-    Load,
-    NotEvaluable,
-    SBlock,
-    SBlockRealize,
-    Var,
-    constant,
-    evaluate,
-    find,
-    replace_part,
-    rewrite,
-    uses,
-)
-from carver.analysis.blocks import read_blocks
-from carver.analysis.product import term_of
-from carver.analysis.signs import with_hidden_signs
+from carver._tir import SBlock, SBlockRealize, Var, constant, find, replace_part, rewrite, uses
+from carver.analysis.signs import with_hidden_offsets, with_hidden_signs
 
 
 def before_rules(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -34,24 +19,12 @@ def after_rules(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_body(rewrite(_hiding_signs(func.body), SBlockRealize, partial(_keeping_its_guard, threads)))
 
 
-def may_be_padded(func: tirx.PrimFunc) -> bool:
-    """Whether each reduction is a sum to which zero operands add nothing. dlight's `Matmul` pads k with those."""
-
-    def zero(leaf: Expr) -> int:
-        if not isinstance(leaf, Load):
-            raise NotEvaluable
-        return 0
-
-    terms = [term_of(block) for block in read_blocks(func) if block and block.reduced]
-    try:
-        return all(term is not None and evaluate(term, zero) == 0 for term in terms)
-    except NotEvaluable:
-        return False
-
-
 def _hiding_signs(body: tirx.Stmt) -> tirx.Stmt:
     """Bindings and bounds stay as they are: TVM sums over threads only if it can read those."""
-    return rewrite(body, (tirx.BufferStore, tvm.ir.TensorRegion), with_hidden_signs)
+    bindings = (pair for x in find(body, SBlockRealize) for pair in zip(x.block.iter_vars, x.iter_values, strict=True))
+    remainders = [axis.var for axis, value in bindings if find(value, tirx.FloorMod)]
+    accesses = tirx.BufferStore, tvm.ir.TensorRegion
+    return rewrite(body, accesses, lambda access: with_hidden_offsets(with_hidden_signs(access), remainders))
 
 
 def _without_a_lone_term(block: SBlock) -> SBlock:

@@ -1,20 +1,26 @@
 """TVM's own passes, steered round their faults."""
 
 import logging
+import math
 
 import numpy as np
 import tvm
 from tvm import relax, s_tir, tirx
 from tvm.s_tir import dlight
 
-from carver._tir import Expr, Load, SBlock, bits_of, dtype_of, find, has_threads, rewrite
+from carver._tir import Expr, Load, SBlock, bits_of, constant, dtype_of, find, has_threads, rewrite
 from carver.errors import Unsupported
+from carver.relax._assumptions import suits
 from carver.relax._attention import legalize_attention
-from carver.relax._repairs import after_rules, before_rules, may_be_padded
+from carver.relax._axes import misdescriptions, with_true_axes
+from carver.relax._repairs import after_rules, before_rules
 from carver.schedules.codegen import for_codegen, identifier
 from carver.targets import Target
 
 _log = logging.getLogger("carver")
+# dlight's rules assert what they should test: GEMV fails on the row sums of a scaled matrix.
+_FAILURES = AssertionError, AttributeError, LookupError, RuntimeError, ValueError, s_tir.ScheduleError, Unsupported
+_STATIC_SHARED_BYTES = 48 * 1024  # CUDA gives more only to a buffer that is allocated at the launch
 
 
 def legalize() -> tvm.transform.Pass:
@@ -57,39 +63,69 @@ def schedule_the_rest(target: Target) -> tvm.transform.Pass:
 
     def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         left = [name for name, func in _functions(mod).items() if not func.attrs.get("tirx.is_scheduled", False)]
-        rules = [_Declining(kind()) for kind in kinds]
-        mod = dlight.ApplyDefaultSchedule(*rules)(_with(mod, {name: before_rules(mod[name]) for name in left}))
+        rules = [_Declining(kind(), target) for kind in kinds]
+        mod = dlight.ApplyDefaultSchedule(*rules)(_with(mod, {name: _prepared(name, mod[name]) for name in left}))
         for name in (name for name in left if mod[name] in rules[-1].failed or _is_stranded(mod[name])):
             raise Unsupported(f"neither carver nor dlight can schedule {name.name_hint!r}; split it, or schedule it")
-        repaired = {name: for_codegen(after_rules(mod[name]), target, users_loops=True) for name in left}
+        repaired = {name: _repaired(mod[name], target) for name in left}
         return _with_plain_names(_with(mod, repaired), target)
 
     return tvm.transform.module_pass(transform, opt_level=0, name="carver.ScheduleTheRest")
 
 
+def _prepared(name: relax.GlobalVar, func: tirx.PrimFunc) -> tirx.PrimFunc:
+    if _is_stranded(func):
+        func = with_true_axes(func)
+        for reason in misdescriptions(func):
+            raise Unsupported(f"in {name.name_hint!r}, {reason}; correct its axes, or schedule the function")
+    return before_rules(func)
+
+
 def _is_stranded(func: tirx.PrimFunc) -> bool:
-    """Whether every rule has declined its blocks. TVM would build it as host code that reads the GPU's pointers."""
+    """Whether its blocks have no schedule. TVM would build it as host code that reads the GPU's pointers."""
     if has_threads(func) or any(key in func.attrs for key in ("tirx.is_scheduled", "tirx.is_host_func", "target")):
         return False
     return any(block.iter_vars for block in find(func.body, SBlock))
 
 
 class _Declining(dlight.ScheduleRule):
-    """dlight's rules assert what they should test: GEMV fails on the row sums of a scaled matrix."""
+    """A rule that leaves a function to the next one where it would raise, or give a wrong or unbuildable kernel."""
 
-    def __init__(self, rule: dlight.ScheduleRule) -> None:
-        self.rule = rule
+    def __init__(self, rule: dlight.ScheduleRule, target: Target) -> None:
+        self.rule, self.target = rule, target
         self.failed: set[tirx.PrimFunc] = set()
 
     def apply(self, func: tirx.PrimFunc, target: tvm.target.Target, tunable: bool) -> s_tir.Schedule | None:
-        if isinstance(self.rule, dlight.gpu.Matmul) and not may_be_padded(func):
-            return None
         try:
-            return self.rule.apply(func, target, tunable)
-        except (AssertionError, AttributeError, LookupError, RuntimeError, ValueError, s_tir.ScheduleError) as error:
+            schedule = self.rule.apply(func, target, tunable)
+            if schedule is None or isinstance(self.rule, dlight.gpu.Fallback):
+                return schedule
+            if not suits(self.rule, func):
+                return None
+            _check_kernels(_repaired(schedule.mod["main"], self.target), self.target, target)
+        except _FAILURES as error:
             self.failed.add(func)
             _log.info("dlight's %s failed, so its next rule is tried: %r", type(self.rule).__name__, error)
             return None
+        return schedule
+
+
+def _repaired(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
+    return for_codegen(after_rules(func), target, users_loops=True)
+
+
+def _check_kernels(func: tirx.PrimFunc, row: Target, target: tvm.target.Target) -> None:
+    """Lower a scheduled function on trial. TVM sums over threads only some reductions, and raises on the rest."""
+    launched = [loop for loop in find(func.body, tirx.For) if loop.thread_binding is not None]
+    if set(find(func.body, tirx.BufferStore)) - set(find(launched, tirx.BufferStore)):
+        raise Unsupported("a block is left to the host")
+    mod = tvm.IRModule({"main": func.with_attr("global_symbol", "main")})
+    bound = tirx.transform.BindTarget(target.with_host(target.host or "llvm"))(mod)
+    for kernel in _functions(tirx.get_tir_pipeline("default")[0](bound)).values():
+        shared = [node.buffer for node in find(kernel.body, tirx.AllocBuffer) if node.buffer.scope() == "shared"]
+        sizes = (math.prod(constant(size) or math.inf for size in x.shape) * bits_of(x) / 8 for x in shared)
+        if sum(sizes) > (_STATIC_SHARED_BYTES if row.kind == "cuda" else row.shared_bytes):
+            raise Unsupported("its shared memory is too large, or of no constant size")
 
 
 def _functions(mod: tvm.IRModule) -> dict[relax.GlobalVar, tirx.PrimFunc]:
