@@ -202,6 +202,19 @@ def test_a_second_result_beside_a_product_is_computed_on_the_gpu():
     assert [loop.thread_binding is not None for loop in nests] == [True, True]
 
 
+def test_a_function_of_any_size_that_is_split_at_a_call_of_one_size():
+    n = tirx.Var("n", "int32")
+    a, b = te.placeholder((4, 16)), te.placeholder((n, 16))
+    sums = products(a, b)
+    flat = te.compute((4 * n,), lambda i: sums[i // n, i % n])
+    func = te.create_prim_func([a, b, te.compute(flat.shape, lambda i: flat[i] + flat[0])]).without_attr(
+        "global_symbol"
+    )
+    a, b, ty = integers((4, 16), "float32", 0), integers((5, 16), "float32", 1), relax.TensorType((20,), "float32")
+    result = result_of(lambda builder, *x: relax.call_tir(builder.add_func(func, "flat"), x, ty), a, b)
+    np.testing.assert_array_equal(result, (a @ b.T).ravel() + a[0] @ b[0])
+
+
 X = integers((4, 8), "float32", 0)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import tvm
 from tvm import relax, tirx
 
-from carver._tir import Buffer, Expr, Var, dtype_of, substitute
+from carver._tir import Analyzer, Buffer, Expr, Var, dtype_of, find, substitute
 
 
 class Site(NamedTuple):
@@ -41,7 +41,9 @@ class Site(NamedTuple):
     def type_of(self, buffer: Buffer) -> relax.TensorType:
         """Return the caller's type for an array whose shape is in the function's sizes."""
         sizes = self.sizes()
-        return relax.TensorType([substitute(size, sizes).astype("int64") for size in buffer.shape], dtype_of(buffer))
+        shape = [substitute(size, sizes).astype("int64") for size in buffer.shape]
+        # Relax's VM cannot compute a size such as `16 * 5`, which has no variable and is no constant.
+        return relax.TensorType([x if find(x, Var) else Analyzer().simplify(x) for x in shape], dtype_of(buffer))
 
     def sizes(self) -> dict[Var, Expr]:
         """Return the caller's value for each scalar parameter and each symbolic size of the function."""
