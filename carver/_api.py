@@ -105,9 +105,10 @@ def dispatch_for(problem: Problem, row: Target) -> "Dispatch":
 
 def build(found: "Match | ChainMatch", dispatch: "Dispatch", row: Target, constants: tuple[str, ...]) -> "Kernel":
     from carver._chain_kernel import ChainKernel
-    from carver._kernel import Kernel
+    from carver._kernel import Kernel, dropped
     from carver.analysis.chains import ChainMatch
 
+    dropped.clear()
     if isinstance(found, ChainMatch):
         return ChainKernel(found, dispatch[-1][1], row, constants)
     try:

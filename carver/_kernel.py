@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -25,6 +26,10 @@ from carver.hint import Hint
 from carver.problem import _LARGEST_EXTENT, Problem
 from carver.schedules import program
 from carver.targets import Target
+
+# The code of kernels that are gone. Unloading it would invalidate a graph's capture, within which Python may collect
+# a kernel. So it stays until the next compile.
+dropped: list[Any] = []
 
 
 class Kernel:
@@ -165,11 +170,16 @@ class Kernel:
 
     @cached_property
     def _main(self) -> Callable[..., None]:
-        return self._built.module()[self._compiled.name]
+        return self._load(self._built, self._compiled.name)
 
     @cached_property
     def _repacker(self) -> Callable[..., None]:
-        return self._compiled.repacker.module()["main"]
+        return self._load(self._compiled.repacker, "main")
+
+    def _load(self, built: _building.Built, name: str) -> Callable[..., None]:
+        function: Callable[..., None] = built.module()[name]
+        weakref.finalize(self, dropped.append, function)
+        return function
 
     def _repack(self, values: dict[Var, Any], arrays: list[Any]) -> dict[Var, Any]:
         self._repacker(*(values[source] for source in self._signature.sources), *arrays)

@@ -1,6 +1,8 @@
 """Checking and timing the command line's problems on the attached GPU, with no framework."""
 
+import gc
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from ctypes import byref, c_float, c_size_t, c_uint64, c_void_p
 from functools import partial
 from itertools import pairwise
@@ -77,11 +79,7 @@ def graph_us(runs: Sequence[Callable[[], Any]]) -> float:
     with _device.current(0):
         call("cuCtxSynchronize")
         stream, start, end = make("cuStreamCreate", _NON_BLOCKING), make("cuEventCreate", 0), make("cuEventCreate", 0)
-        call("cuStreamBeginCapture_v2", stream, _THREAD_LOCAL)
-        with tvm_ffi.use_raw_stream(tvm.cuda(0), stream.value):
-            for launch in calls:
-                launch()
-        call("cuStreamEndCapture", stream, byref(graph := c_void_p()))
+        graph = _captured(calls, stream)
         replay, times = make("cuGraphInstantiateWithFlags", graph, c_uint64(0)), []
         for _ in range(2 + _REPLAYS):
             call("cuEventRecord", start, stream)
@@ -95,3 +93,16 @@ def graph_us(runs: Sequence[Callable[[], Any]]) -> float:
         call("cuEventDestroy_v2", end)
         call("cuStreamDestroy_v2", stream)
     return float(median(times[2:]))
+
+
+def _captured(calls: Sequence[Callable[[], Any]], stream: c_void_p) -> c_void_p:
+    """A capture that is not ended leaves the thread unable to use the GPU."""
+    with ExitStack() as stack:
+        stack.callback(gc.enable if gc.isenabled() else gc.disable)
+        gc.disable()  # Freeing a tensor would invalidate the capture.
+        call("cuStreamBeginCapture_v2", stream, _THREAD_LOCAL)
+        stack.callback(call, "cuStreamEndCapture", stream, byref(graph := c_void_p()))
+        with tvm_ffi.use_raw_stream(tvm.cuda(0), stream.value):
+            for launch in calls:
+                launch()
+    return graph

@@ -1,0 +1,62 @@
+"""Nothing may be freed while a CUDA graph is captured, and Python's collector runs at any time."""
+
+import gc
+import weakref
+from contextlib import nullcontext
+from ctypes import c_void_p
+
+import forms
+import pytest
+from conftest import to_numpy, to_torch
+
+import carver
+from carver import _measure
+
+CASE = forms.matmul(16, forms.dense(64, 128))
+
+
+def test_a_dropped_kernels_code_stays_until_the_next_compile():
+    class Code:
+        pass
+
+    kernel = carver.compile(CASE.func, "h100")
+    kernel._built = kernel._built._replace(module=lambda: {"main": Code()})
+    code, dropped = weakref.ref(kernel._main), weakref.ref(kernel)
+    del kernel
+    gc.collect()
+    assert dropped() is None
+    assert code() is not None
+    carver.compile(CASE.func, "h100")
+    assert code() is None
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_timer_collects_nothing_in_its_capture_and_always_ends_it(monkeypatch, fails):
+    seen = []
+
+    def launch():
+        seen.append(("launch", gc.isenabled()))
+        if fails:
+            raise ZeroDivisionError
+
+    monkeypatch.setattr(_measure, "call", lambda name, *_: seen.append((name, gc.isenabled())))
+    with pytest.raises(ZeroDivisionError) if fails else nullcontext():
+        _measure._captured([launch], c_void_p(1))
+    assert seen == [("cuStreamBeginCapture_v2", False), ("launch", False), ("cuStreamEndCapture", False)]
+    assert gc.isenabled()
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_is_collected_within_a_capture():
+    import torch
+
+    kept, dropped = (carver.compile(CASE.func, "auto") for _ in range(2))
+    tensors = [to_torch(array) for array in (*CASE.inputs, CASE.poisoned())]
+    dropped(*tensors)
+    tensors[-1].fill_(torch.nan)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        del dropped
+        gc.collect()
+        kept(*tensors)
+    graph.replay()
+    CASE.check(to_numpy(tensors[-1]))
