@@ -30,13 +30,13 @@ $(BIN)/python $(TILELANG_VENV)/bin/python: %/bin/python:
 	$(PYTHON) -m venv $*
 
 $(VENV)/.tvm: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".[tvm]"
+	$(BIN)/python -m pip install -q --no-compile -e ".[tvm]"
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".[tvm,dev]"
+	$(BIN)/python -m pip install -q --no-compile -e ".[tvm,dev]"
 	touch $@ $(VENV)/.tvm
 
 $(TILELANG_VENV)/.dev: pyproject.toml | $(TILELANG_VENV)/bin/python
-	$(TILELANG_VENV)/bin/python -m pip install -q -e ".[tilelang]" torch==2.13.0 "triton>=3.6,<3.10" pytest pytest-xdist
+	$(TILELANG_VENV)/bin/python -m pip install -q --no-compile -e ".[tilelang]" torch==2.13.0 "triton>=3.6,<3.10" pytest pytest-xdist
 	touch $@

@@ -1,14 +1,18 @@
 import os
 import re
 import subprocess
+import zlib
+from functools import cache, partial
 from importlib import util
 from pathlib import Path
+from unittest import mock
 
 import ml_dtypes
 import pytest
 import tvm
 
 import carver
+from carver import _building
 
 # An owner of an AMD GPU names it here, to run the `gpu` tests that are for it.
 AMD_GPU = os.environ.get("CARVER_AMD_GPU")
@@ -57,17 +61,36 @@ def for_this_gpu(target):
     return replace(wanted, arch=attached.arch, shared_bytes=min(wanted.shared_bytes, attached.shared_bytes))
 
 
+class BuiltWhenRead:
+    def __init__(self, build, *arguments):
+        self.built = cache(partial(build, *arguments))
+
+    def __getattr__(self, name):
+        return getattr(self.built(), name)
+
+
+def put_off_on_hopper(build, func, target, name):
+    return BuiltWhenRead(build, func, target, name) if target.arch == "sm_90a" else build(func, target, name)
+
+
 @pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
 def check(request):
     """Compile a case and compare its result with NumPy's, in the emulator and on a GPU.
 
     `others` are cases of the same function at other values of its symbolic extents.
+
+    The emulator needs no machine code, which takes a third of the time. So for Hopper, whose kernels the `gpu` tests
+    run, a fixed quarter of the emulator's tests make it, and those that read it.
     """
+    on_gpu = request.param == "gpu"
+    builds = on_gpu or zlib.crc32(request.node.name.encode()) % 4 == 0
+    build = _building.build if builds else partial(put_off_on_hopper, _building.build)
 
     def check(case, target="h100", *, repack=True, others=(), **options):
         constants = case.constants if repack else ()
-        on_gpu = request.param == "gpu"
-        kernel = carver.compile(case.func, for_this_gpu(target) if on_gpu else target, constants=constants, **options)
+        target = for_this_gpu(target) if on_gpu else target
+        with mock.patch.object(_building, "build", build):
+            kernel = carver.compile(case.func, target, constants=constants, **options)
         for each in (case, *others):
             out = each.poisoned()
             if on_gpu:

@@ -36,7 +36,8 @@ def test_1_16_and_512_tokens_of_each_variant(check, name):
 
 @pytest.mark.parametrize("name", FORMS)
 def test_a_ragged_shape(check, name):
-    assert_instruction(check(FORMS[name](*RAGGED)), FORMS[name].types)
+    assert_instruction(kernel := check(FORMS[name](*RAGGED)), FORMS[name].types)
+    assert "mma" in kernel.assembly
 
 
 @pytest.mark.parametrize("name", ["fp8 block-scaled", "W8A8", "W @ x", "int4 experts, where", "int4 experts, selects"])
