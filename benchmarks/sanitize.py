@@ -4,12 +4,17 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import tvm
 
 import carver
 from carver._examples import Example
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from example_inputs import inputs_of
 
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
 # Each with whether its weights are repacked.
@@ -22,7 +27,7 @@ PROBLEMS = (
 
 
 def launch_top_hints(example: Example, repack: bool) -> None:
-    a, constants, weights = example.inputs(example.m or 1, np.random.default_rng(0))
+    a, constants, weights = inputs_of(example, example.m or 1, np.random.default_rng(0))
     expected = (a.astype(np.float64) @ weights.T).astype(a.dtype)
     func, names = example.function(), example.constants if repack else ()
     inputs = [tvm.runtime.tensor(array, tvm.cuda(0)) for array in (a, *constants)]

@@ -83,9 +83,13 @@ def compile(
         remedies = {Mapping: "read it with Hint.from_dict", str: "read it with Hint.from_json", list: "take one"}
         remedy = "".join(f"; {text}" for kind, text in remedies.items() if isinstance(hint, kind))
         raise InvalidArgument(f"hint must be a carver.Hint, got {type(hint).__name__}{remedy}")
-    if reasons := list(_violations(found.problem, hint, row)):
-        raise Unsupported(f"the hint cannot run on {row.name}:" + "".join(f"\n- {reason}" for reason in reasons))
+    require_valid(found.problem, hint, row)
     return build(found, [(None, hint)], row, names)
+
+
+def require_valid(problem: Problem, hint: Hint, row: Target) -> None:
+    if reasons := list(_violations(problem, hint, row)):
+        raise Unsupported(f"the hint cannot run on {row.name}:" + "".join(f"\n- {reason}" for reason in reasons))
 
 
 def match_for(func: Any, row: Target, constants: Iterable[str], tf32: bool, hint: Any = None) -> "Match | ChainMatch":

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import carver
-from carver import _device, _options
+from carver import _options
 from carver._api import problem_of, resolve_target
 from carver._environment import require_tvm
 from carver._examples import Example
@@ -19,7 +19,7 @@ from carver._tuning import commands
 from carver.errors import CarverError, InvalidArgument
 from carver.formats import _storage
 from carver.hint import Hint, _parse_json
-from carver.policy import cost, explanation
+from carver.policy import explanation
 from carver.targets import Target
 
 _LARGEST_HINT_FILE = 1 << 20
@@ -125,22 +125,7 @@ def _compile(options: Namespace) -> None:
 
 def _bench(options: Namespace) -> None:
     example = _example(options, options.m[0])
-    constants = _constants(options, example)
-    if example.m is None:
-        raise InvalidArgument("bench needs a number for --m")
-    target, hint = resolve_target(options.target), _read_hint(options.hint)
-    require_tvm()
-    device = _device.describe()
-    from carver._measure import check_and_time
-
-    problem, func = example.problem(), example.function()
-    hints = [hint] if hint else carver.hints(problem, target, constants=constants, top=options.top, tf32=options.tf32)
-    kernels = (carver.compile(func, target, constants=constants, hint=hint, tf32=options.tf32) for hint in hints)
-    times = [check_and_time(kernel, example, example.m, target.l2_bytes) for kernel in kernels]
-    floor = cost.roofline_us(problem, example.m, target)
-    extra = {"measured_us": [f"{us:.1f}" for us in times], "of_roofline": [f"{floor / us:.0%}" for us in times]}
-    print(f"{device.product}: exact on integer inputs; timed with a cold L2")
-    print(explanation.table(hints, extra))
+    commands.bench(options, example, _constants(options, example), _read_hint(options.hint))
 
 
 def _tune(options: Namespace) -> None:

@@ -1,4 +1,4 @@
-"""The matmul that the command line's options describe, as a problem, as a function and as test data."""
+"""The matmul that the command line's options describe, as a problem and as a function."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -225,45 +225,6 @@ class Example:
         """Return the types of a quantized operand's scales, of its arithmetic and of its values."""
         final = "float32" if self._narrow_weights else self.tokens.element
         return side.scale or final, "float32" if side.scale else final, final
-
-    def inputs(self, tokens: int, random: Any) -> tuple[Any, list[Any], Any]:
-        """Return A, the constants and W in float64: small integers and powers of two, so that every sum is exact."""
-        import numpy as np
-
-        from carver._tir import numpy_dtype
-
-        def small(rows: int, dtype: str) -> Any:
-            return random.integers(0 if "uint" in dtype else -2, 3, (rows, self.k), np.int8).astype(numpy_dtype(dtype))
-
-        a, b, table = self.tokens, self.weights, np.arange(16) * 5 % 23 - 11.0
-        if not a.is_plain:
-            raise Unsupported(f"only tokens with no scales are timed, and A is {a}; make it float16, bfloat16 or fp8")
-        if b.element in _DENSE_TYPES:
-            values = (stored := small(self.n, b.element)).astype(np.float64)
-        else:
-            shifts = range(0, 32 - b.bits + 1, b.bits)
-            stored = random.integers(0, 2**32, (self.n, ceil_div(self.k, len(shifts))), np.uint32)
-            fields = [(stored >> shift & 2**b.bits - 1).astype(np.int16) for shift in shifts]
-            codes = np.stack(fields, -1).reshape(self.n, -1)[:, : self.k]
-            values = table[codes] if b.element == _TABLE else _value(b, codes, np.float64)
-        if b.is_plain:
-            return small(tokens, a.element), [stored], values
-        group, (scale_type, wide, final) = b.group or self.k, self._types(b)
-        powers = random.integers(-3, 0, (ceil_div(self.n, b.rows), ceil_div(self.k, group)))
-        zeros = random.integers(0, 3, powers.shape) * b.zero
-        index = (random.permutation(self.k) if b.indexed else np.arange(self.k)) // group
-        spread = np.ix_(np.arange(self.n) // b.rows, index)
-        arrays = {
-            "Q": stored,
-            "S": (powers + 127).astype(np.uint8)
-            if scale_type == E8M0
-            else (2.0**powers).astype(numpy_dtype(scale_type)),
-            "Z": zeros.astype(numpy_dtype(wide)),
-            "G": index.astype(np.int32),
-            "T": table.astype(numpy_dtype(final)),
-        }
-        weights = (values - zeros[spread]) * (2.0**powers)[spread]
-        return small(tokens, a.element), [arrays[name] for name in self.constants], weights
 
 
 def _run_bytes(row_bytes: int) -> int:

@@ -1,55 +1,25 @@
-"""Checking and timing the command line's problems on the attached GPU, with no framework."""
+"""Timing on the attached GPU, with no framework."""
 
 import gc
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from ctypes import byref, c_float, c_size_t, c_uint64, c_void_p
-from functools import partial
 from itertools import pairwise
 from statistics import median
 from typing import Any
 
-import numpy as np
 import tvm
 import tvm_ffi
 
 from carver import _device
 from carver._device import call, make
-from carver._examples import Example
-from carver._kernel import Kernel
 from carver._rounding import ceil_div
-from carver._tir import numpy_dtype
-from carver.errors import CarverError
 
-_ROWS_CHECKED = 64
 _MOST_COPIES = 64
 _LEAST_CALLS = 12
 _REPLAYS = 7
 _NON_BLOCKING = 1  # CUstream_flags
 _THREAD_LOCAL = 1  # CUstreamCaptureMode
-
-
-def check_and_time(kernel: Kernel, example: Example, tokens: int, l2_bytes: int) -> float:
-    """Return the microseconds of one call with cold weights, having checked it on integer inputs."""
-    random, device = np.random.default_rng(0), tvm.cuda(0)
-    a, constants, weights = example.inputs(tokens, random)
-    poison = np.full((tokens, example.n), -1 if example.out == "int32" else np.nan).astype(numpy_dtype(example.out))
-    a_device, out = tvm.runtime.tensor(a, device), tvm.runtime.tensor(poison, device)
-    copies = copies_of(sum(array.nbytes for array in constants), l2_bytes)
-    tensors = ([tvm.runtime.tensor(array, device) for array in constants] for _ in range(copies))
-    runs = [
-        partial(kernel.bind(*copy), a_device, out) if kernel._constants else partial(kernel, a_device, *copy, out)
-        for copy in tensors
-    ]
-
-    runs[0]()
-    rows = np.unique(np.linspace(0, tokens - 1, _ROWS_CHECKED).astype(int))
-    expected = (a[rows].astype(np.float64) @ weights.T).astype(poison.dtype)
-    if wrong := int((out.numpy()[rows] != expected).sum()):
-        raise CarverError(f"{wrong} outputs of {kernel.hint} are wrong; this is a bug in carver")
-    if "float" in example.a:  # Small integers draw less power, and so run faster, than real data.
-        a_device.copyfrom(random.standard_normal(a.shape, np.float32).astype(a.dtype))
-    return graph_us(runs)
 
 
 def copies_of(weight_bytes: int, l2_bytes: int) -> int:

@@ -10,7 +10,8 @@ from carver import _cli
 from carver._api import resolve_target
 from carver._constants import Constants
 from carver._examples import Example
-from carver._tuning import calibration, candidates, probes, remote
+from carver._tuning import calibration, candidates, probes, reference, remote
+from carver._tuning.cases import Case
 from carver._tuning.fitting import Sweep, Timing
 from carver._violations import violations
 
@@ -21,8 +22,7 @@ PROBLEM = Example(m=16, n=4096, k=4096, a="float16", b="uint4").problem()._with_
 def card(script, monkeypatch):
     monkeypatch.setattr(candidates, "BUILDER", "tuning_fakes:ModelBuilder")
     monkeypatch.setitem(remote.BENCHES, False, "tuning_fakes:ModelBench")
-    monkeypatch.setattr(calibration, "reference", type("NoData", (), {"case_of": lambda *_: None}))
-    monkeypatch.setattr(calibration, "to_plain", lambda case: case)
+    monkeypatch.setattr(reference, "case_of", lambda *_: Case(arguments=[], symbols=[], expected=[]))
     return script
 
 

@@ -70,8 +70,29 @@ def test_a_missing_gpu_is_named(capsys, arguments):
     assert "no NVIDIA GPU is usable" in capsys.readouterr().err
 
 
+def test_bench_gives_each_hint_its_own_time_or_says_which_is_wrong(script, capsys):
+    example = Example(m=16, n=256, k=256, a="fp8_block", b="fp8_block")
+    hints = carver.hints(example.problem(), "h100", constants=example.constants, top=10)
+    command = ["bench", "--m", "16", "--n", "256", "--k", "256", "--a", "fp8_block", "--top", "10", "--target"]
+    script.write(hints, us=list(range(20, 10, -1)))
+    assert main([*command, "h100"]) == 0
+    title, header, *rows = capsys.readouterr().out.splitlines()
+    assert title.startswith("NVIDIA H100 80GB HBM3: exact")
+    assert [float(row.split()[-2]) for row in rows] == list(range(20, 10, -1))
+    assert header.split()[-2] == "measured_us"
+
+    script.write(hints, us=[1] * 10, check={"9": "wrong"})
+    assert [main([*command, target]) for target in ("h100", "b200")] == [2, 2]
+    wrong, other = capsys.readouterr().err.splitlines()
+    assert f"{hints[9]} has no time: 7 outputs are wrong" in wrong
+    assert "the target is b200 (sm_100a) and the GPU that measures is a NVIDIA H100" in other
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", [[], ["--no-repack"], ["--a", "bf16", "--b", "bf16"]])
+@pytest.mark.parametrize(
+    "options",
+    [[], ["--no-repack"], ["--a", "bf16", "--b", "bf16"], ["--a", "fp8_block", "--b", "fp8_block"]],
+)
 def test_bench(capsys, options):
     assert main(["bench", "--m", "16", "--n", "1024", "--k", "1024", "--b", "int4", "--top", "2", *options]) == 0
     title, header, *rows = capsys.readouterr().out.splitlines()

@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import tvm
+from example_inputs import inputs_of
 
 import carver
 from carver import targets
@@ -178,9 +179,9 @@ def test_e2m1_has_its_published_values():
 
 
 @pytest.mark.parametrize("b", ["awq_actorder_g32", "nf4", "mxfp4"])
-def test_the_inputs_of_bench_match_the_function(b):
+def test_a_named_formats_function_computes_its_product(b):
     example = Example(m=3, n=32, k=128, a="fp16", b=b)
-    a, constants, weights = example.inputs(3, np.random.default_rng(0))
+    a, constants, weights = inputs_of(example, 3, np.random.default_rng(0))
     tensors = [tvm.runtime.tensor(array) for array in (a, *constants, np.full((3, 32), np.nan, np.float16))]
     tvm.compile(example.function(), "llvm")(*tensors)
     np.testing.assert_array_equal(tensors[-1].numpy(), (a.astype(float) @ weights.T).astype(np.float16))

@@ -78,7 +78,7 @@ def test_with_no_survivor_nothing_is_stored(script):
 
 
 def test_a_killed_run_resumes(script, monkeypatch):
-    monkeypatch.setattr(run, "_BATCH", 2)  # The batches are 0 and 3, 1 and 4, 2 and 5.
+    monkeypatch.setattr(run, "BATCH", 2)  # The batches are 0 and 3, 1 and 4, 2 and 5.
     us = [9, 8, 7, 1, 5, 4]
     script.write([])
     with forked(lambda: tune(script, us, check={"2": "hang", "4": "crash"})) as process:

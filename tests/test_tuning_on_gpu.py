@@ -12,14 +12,13 @@ import numpy as np
 import pytest
 import tuning_fakes
 import tvm
+from example_inputs import inputs_of
 from operands import Symbolic
 from workloads import FORMS
 
 import carver
 from carver import _building
 from carver._examples import Example
-from carver._measure import check_and_time
-from carver._tuning.card import sizes
 from carver.schedules import program
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not tvm.cuda(0).exist, reason="needs an NVIDIA GPU")]
@@ -67,8 +66,11 @@ def test_compile_loads_the_winner_from_the_cache_and_it_is_exact(tuned, monkeypa
     forbid_building(monkeypatch)
     kernel = carver.compile(EXAMPLE.function(), "auto", constants=EXAMPLE.constants)
     assert kernel.hint == tuned.hint
-    us = check_and_time(kernel, EXAMPLE, 16, sizes()["l2_bytes"])
-    print(f"tuner: {tuned.winners[0].final_us:.2f} us, bench: {us:.2f} us")
+    a, constants, weights = inputs_of(EXAMPLE, 16, np.random.default_rng(0))
+    expected = (a.astype(np.float64) @ weights.T).astype(a.dtype)
+    tensors = [tvm.runtime.tensor(array, tvm.cuda(0)) for array in (a, *constants, np.full_like(expected, np.nan))]
+    kernel(*tensors)
+    np.testing.assert_array_equal(tensors[-1].numpy(), expected)
 
 
 def test_a_cached_kernel_with_a_symbolic_workspace(tracker, monkeypatch):

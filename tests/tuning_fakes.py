@@ -194,7 +194,7 @@ class ModelBuilder:
     """For a calibration: a kernel is the time that the model gives it on the planted card."""
 
     def build(self, request, candidate):
-        problem = candidates._matched(request).problem
+        problem = candidates.matched(request).problem
         return {"us": cost.estimate(config_of(problem, candidate.hint, planted_card(request.target)), 1).us}
 
 

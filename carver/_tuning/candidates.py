@@ -81,15 +81,16 @@ class Request(NamedTuple):
     func: str  # as TVM's JSON
     target: Target
     constants: tuple[str, ...]
-    tf32: bool
-    dry_run: bool
+    tf32: bool = False
+    dry_run: bool = False
+    sample: Hint | None = None  # as `compile` does with a hint, this decides between a matmul and a chain
 
 
 class Builder:
     """The part of a `_Compiler` that is in its process."""
 
     def build(self, request: Request, candidate: Candidate) -> dict[str, Any]:
-        found, target = _matched(request), request.target
+        found, target = matched(request), request.target
         compiled = _api.build(found, [candidate], target, request.constants)._compiled
         main, repacks = record_of(compiled.built), bool(compiled.signature.repacked)
         result = {
@@ -108,8 +109,9 @@ class Builder:
 
 
 @lru_cache(maxsize=1)
-def _matched(request: Request) -> Any:
-    return _api.match_for(tvm.ir.load_json(request.func), request.target, request.constants, request.tf32)
+def matched(request: Request) -> Any:
+    func = tvm.ir.load_json(request.func)
+    return _api.match_for(func, request.target, request.constants, request.tf32, request.sample)
 
 
 def for_emulator(func: tvm.tirx.PrimFunc, target: Target) -> dict[str, str]:

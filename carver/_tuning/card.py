@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from carver import _device, targets
+from carver.errors import Unsupported
 
 _ATTRIBUTES = {"clock_khz": 13, "l2_bytes": 38, "threads_per_sm": 39, "shared_bytes": 97}  # CUdevice_attribute
 _MOST_PROCESSES = 256
@@ -35,6 +36,14 @@ def describe(tuner: int | None) -> dict[str, Any]:
 
 def row_of(card: dict[str, Any]) -> targets.Target:
     return targets._from_device(card["product"], card["arch"], card["sms"])
+
+
+def require_fit(card: dict[str, Any], target: targets.Target) -> None:
+    if card["arch"] not in (None, target.arch.removesuffix("a")):
+        raise Unsupported(
+            f"the target is {target.name} ({target.arch}) and the GPU that measures is a {card['product']} "
+            f"({card['arch']}); give the target 'auto', or use another GPU"
+        )
 
 
 def warn_if_shared(card: dict[str, Any], known: int = 0) -> None:

@@ -1,18 +1,49 @@
-"""`carver tune`, `carver calibrate` and `carver serve`."""
+"""`carver bench`, `carver tune`, `carver calibrate` and `carver serve`."""
 
 import json
 import os
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from importlib import util
 
-from carver import _files
+from carver import _api, _files
 from carver._environment import require_tvm
 from carver._examples import Example
+from carver._tuning.api import TIMEOUT
 from carver._tuning.api import tune as tune_function
-from carver.errors import InvalidArgument, Unavailable
+from carver.errors import CarverError, InvalidArgument, Unavailable
+from carver.hint import Hint
+from carver.policy import cost, explanation
+
+
+def bench(options: Namespace, example: Example, constants: Sequence[str], hint: Hint | None) -> None:
+    if example.m is None:
+        raise InvalidArgument("bench needs a number for --m")
+    target, problem = _api.resolve_target(options.target), _api.problem_of(example.problem(), constants, options.tf32)
+    require_tvm()
+    import tvm
+
+    from carver._tuning import candidates, card, stations, timing
+
+    hints = [hint] if hint else _api.hints(problem, target, top=options.top)
+    func = tvm.ir.save_json(example.function())
+    request = candidates.Request(func, target, tuple(constants), options.tf32, sample=hints[0])
+    _api.require_valid(candidates.matched(request).problem, hints[0], target)
+    with closing(stations.Station(False, TIMEOUT)) as station:
+        card.require_fit(attached := station.describe_here("bench"), target)
+        card.warn_if_shared(attached)
+        outcomes = timing.outcomes_of(station, {request: hints}, TIMEOUT)
+    times = []
+    for (_, tried), outcome in outcomes.items():
+        if outcome.us is None:
+            raise CarverError(f"{tried} has no time: {outcome.note}")
+        times.append(outcome.us)
+    floor = cost.roofline_us(problem, example.m, target)
+    extra = {"measured_us": [f"{us:.1f}" for us in times], "of_roofline": [f"{floor / us:.0%}" for us in times]}
+    print(f"{attached['product']}: {outcome.note or 'exact'} on integer inputs; timed with a cold L2")
+    print(explanation.table(hints, extra))
 
 
 def tune(options: Namespace, example: Example, constants: Sequence[str]) -> None:

@@ -15,18 +15,17 @@ from carver._progress import with_progress
 from carver._rounding import ceil_div
 from carver._tuning import reference
 from carver._tuning.candidates import Candidate, Contest, Request, compilers, contests
-from carver._tuning.card import row_of, warn_if_shared
+from carver._tuning.card import require_fit, row_of, warn_if_shared
 from carver._tuning.cases import to_plain
 from carver._tuning.pool import Lost, Pool
 from carver._tuning.remote import Address
 from carver._tuning.results import Trial, Tuning
-from carver._tuning.stations import Batch, Outcome, RemoteStation, Station
+from carver._tuning.stations import BATCH, ROUNDS, Batch, Outcome, RemoteStation, Station
 from carver._tuning.workers import Failed
-from carver.errors import CarverError, Unavailable, Unsupported
+from carver.errors import CarverError, Unavailable
 from carver.targets import Target
 
-_BATCH = 8  # candidates that are on a GPU together, each with its own copies of the weights
-_ROUNDS, _FINAL_ROUNDS = 3, 7
+_FINAL_ROUNDS = 7
 _MARGIN = 0.05
 _log = logging.getLogger("carver")
 
@@ -88,11 +87,7 @@ class _Run:
     def note(self, card: dict[str, Any]) -> None:
         """Refuse a card that cannot run the kernels, and warn once of one whose times may mislead."""
         target, known = self._request.target, self._cards.get(card["id"])
-        if card["arch"] not in (None, target.arch.removesuffix("a")):
-            raise Unsupported(
-                f"the target is {target.name} ({target.arch}) and the GPU that measures is a {card['product']} "
-                f"({card['arch']}); tune for the target 'auto', or on another GPU"
-            )
+        require_fit(card, target)
         if card["arch"] and not known:
             own = row_of(card)
             if (own.name, own.sms) != (target.name, target.sms):
@@ -126,8 +121,8 @@ class _Run:
         batches = []
         for contest in self._contests:
             waiting = [x for x in contest.candidates if x not in self._trials]
-            count = min(len(waiting), max(pool.size, ceil_div(len(waiting), _BATCH)))
-            batches += [self._batch(waiting[i::count], _ROUNDS) for i in range(count)]
+            count = min(len(waiting), max(pool.size, ceil_div(len(waiting), BATCH)))
+            batches += [self._batch(waiting[i::count], ROUNDS) for i in range(count)]
         for card, outcomes in self._measure(pool, batches, "timed"):
             self._record(outcomes, card["id"])
 
@@ -170,7 +165,7 @@ class _Run:
             return []
         best = {x.gpu: min(y.us for y in timed.values() if y.gpu == x.gpu) for x in timed.values()}
         lags = {candidate: trial.us / best[trial.gpu] - 1 for candidate, trial in timed.items()}
-        close = sorted((x for x in timed if lags[x] <= _MARGIN), key=lags.__getitem__)[: max(len(best), 2 * _BATCH)]
+        close = sorted((x for x in timed if lags[x] <= _MARGIN), key=lags.__getitem__)[: max(len(best), 2 * BATCH)]
         return [candidate for place, candidate in enumerate(timed) if place == 0 or candidate in close]
 
     def _winner(self, contest: Contest) -> Trial:

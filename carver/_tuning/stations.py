@@ -12,6 +12,8 @@ from carver._tuning.candidates import Candidate
 from carver._tuning.pool import Gone, Lost
 from carver._tuning.workers import Failed, Worker
 
+BATCH = 8  # candidates that are on a GPU together, each with its own copies of the weights
+ROUNDS = 3
 _MOST_LOSSES = 2  # of a server while it runs one candidate, before that is blamed
 _SLACK_SECONDS = 15  # that a server has to report a hang, before it counts as lost itself
 _log = logging.getLogger("carver")
@@ -48,6 +50,15 @@ class Station:
 
     def describe(self) -> dict[str, Any]:
         return self._describe(os.getpid())
+
+    def describe_here(self, command: str) -> dict[str, Any]:
+        """For a command that has no tracker and no dry run to offer."""
+        try:
+            return self.describe()
+        except Gone as error:
+            raise Gone(
+                f"{str(error).partition(';')[0]}; run carver {command} on the machine that has the GPU"
+            ) from None
 
     def survey(self) -> dict[str, Any]:
         try:
