@@ -5,39 +5,39 @@ Needs SciPy and no GPU. It also fits to each half of the shapes and judges on th
 
 import argparse
 import json
-from collections import defaultdict
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import fit
 import numpy as np
 from scipy.optimize import least_squares
 
 from carver._api import resolve_target
 from carver._examples import Example
+from carver._tuning.fitting import Times, Verdict
 from carver.policy import compiler_cost, compiler_search, compilers
 from carver.policy.compiler_cost import Constants
 
 Record = dict[str, Any]
 
 
-class Sweep(fit.Sweep):
+class Sweep:
     def __init__(self, records: list[Record], compiler: str) -> None:
-        self.configs, by_problem = [], defaultdict(list)
-        for i, record in enumerate(records):
+        self.configs = []
+        for record in records:
             (m, n, k), config = record["shape"], record["config"]
             example = Example(m=m, n=n, k=k, a="float16", b="uint4b8" if record["kind"] == "w4a16" else "float16")
             work = compilers.work_of(example.problem(), resolve_target(record["target"]), compiler)
             threads = config.get("threads") or 32 * config["num_warps"]
             choice = *[*config.values()][:3], config["num_stages"], threads, config.get("split_k", 1)
             self.configs.append((work, compiler_search.tiling_of(work, *choice)))
-            by_problem[record["kind"], m, n, k, record["target"]].append(i)
-        self.problems = [np.array(indices) for indices in by_problem.values()]
-        self.measured = np.log([record["us"] for record in records])
+        self.times = Times(((x["kind"], *x["shape"], x["target"]) for x in records), [x["us"] for x in records])
 
-    def predicted(self, constants: Constants) -> np.ndarray:
-        return np.log([compiler_cost.estimate(work, tiling, 1, constants).us for work, tiling in self.configs])
+    def predicted_us(self, constants: Constants) -> list[float]:
+        return [compiler_cost.estimate(work, tiling, 1, constants).us for work, tiling in self.configs]
+
+    def judge(self, constants: Constants) -> Verdict:
+        return self.times.verdict(self.predicted_us(constants))
 
     def fitted(self, start: Constants) -> Constants:
         names, logs = asdict(start), np.log(list(asdict(start).values()))
@@ -46,7 +46,7 @@ class Sweep(fit.Sweep):
             return replace(start, **dict(zip(names, map(float, np.exp(x)), strict=True)))
 
         def residuals(x: np.ndarray) -> np.ndarray:
-            return np.concatenate([self.residuals(constants(x)), 0.15 * (x - logs)])
+            return np.concatenate([self.times.residuals(self.predicted_us(constants(x))), 0.15 * (x - logs)])
 
         most = [1e-6 if name in ("memory_efficiency", "tensor_efficiency", "rereads") else np.inf for name in names]
         least = [-1e-6 if name == "per_instruction" else -np.inf for name in names]
