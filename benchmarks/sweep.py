@@ -79,7 +79,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=math.inf, help="keep what there is after about this long")
     options = parser.parse_args()
     harness.require_gpu()
-    problems = unseen() if options.unseen else to_fit()
+    problems = dict.fromkeys(unseen() if options.unseen else to_fit())
     jobs = [replace(job, hint=hint) for job in problems for hint in hints_of(job, options.others)]
     times: dict[Job, dict[carver.Hint, float]] = defaultdict(dict)
     try:

@@ -8,7 +8,6 @@ from itertools import pairwise
 from statistics import median
 from typing import Any
 
-import tvm
 import tvm_ffi
 
 from carver import _device
@@ -72,7 +71,7 @@ def _captured(calls: Sequence[Callable[[], Any]], stream: c_void_p) -> c_void_p:
         gc.disable()  # Freeing a tensor would invalidate the capture.
         call("cuStreamBeginCapture_v2", stream, _THREAD_LOCAL)
         stack.callback(call, "cuStreamEndCapture", stream, byref(graph := c_void_p()))
-        with tvm_ffi.use_raw_stream(tvm.cuda(0), stream.value):
+        with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", 0), stream.value):
             for launch in calls:
                 launch()
     return graph
