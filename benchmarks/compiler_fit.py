@@ -13,12 +13,18 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from carver._api import resolve_target
+from carver._constants import range_of
 from carver._examples import Example
 from carver._tuning.fitting import Times, Verdict
 from carver.policy import compiler_cost, compiler_search, compilers
 from carver.policy.compiler_cost import Constants
 
 Record = dict[str, Any]
+RANGES = {
+    **dict.fromkeys(("memory_efficiency", "tensor_efficiency", "rereads"), (1e-9, 1)),
+    **dict.fromkeys(("sharpness", "memory_sharpness"), range_of("sharpness")),
+    "per_instruction": (1, 1e9),
+}
 
 
 class Sweep:
@@ -48,11 +54,9 @@ class Sweep:
         def residuals(x: np.ndarray) -> np.ndarray:
             return np.concatenate([self.times.residuals(self.predicted_us(constants(x))), 0.15 * (x - logs)])
 
-        most = [1e-6 if name in ("memory_efficiency", "tensor_efficiency", "rereads") else np.inf for name in names]
-        least = [-1e-6 if name == "per_instruction" else -np.inf for name in names]
-        return constants(
-            least_squares(residuals, logs, bounds=(least, most), loss="soft_l1", f_scale=0.05, max_nfev=15).x
-        )
+        ranges = np.log([RANGES.get(name, (1e-9, 1e9)) for name in names])
+        bounds = (ranges + np.array([-1e-6, 1e-6])).T  # A start may lie on its bound.
+        return constants(least_squares(residuals, logs, bounds=bounds, loss="soft_l1", f_scale=0.05, max_nfev=15).x)
 
 
 def main() -> None:
