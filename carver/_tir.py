@@ -12,6 +12,7 @@ import numpy as np
 import tvm
 import tvm_ffi
 from tvm import tirx
+from tvm_ffi import serialization
 
 from carver.errors import InvalidArgument, Unavailable, Unsupported
 
@@ -191,7 +192,7 @@ def has_threads(func: tirx.PrimFunc) -> bool:
 
 def fresh_copy(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """Copy a function with variables of its own. TVM's `renew_defs` misses those in a launch's extent."""
-    return tvm.ir.load_json(tvm.ir.save_json(func))
+    return serialization.from_json_graph_str(tvm.ir.save_json(func))  # `tvm.ir.load_json` first upgrades it, slowly.
 
 
 def same(left: Any, right: Any) -> bool:
