@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # tilelang brings its own TVM, which cannot be installed beside apache-tvm.
 TILELANG_VENV ?= .venv-tilelang
+# pip compiles nothing here, so each module that is used is compiled once, and not by every process that imports it.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-tvm test-tilelang lint
 

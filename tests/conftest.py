@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import subprocess
@@ -28,6 +29,10 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would walk all of TVM, torch and the tests' parameters.
 
 
 def to_torch(array, device="cuda"):
