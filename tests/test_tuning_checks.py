@@ -89,6 +89,11 @@ def test_a_large_output_is_sampled_in_every_tile_and_must_be_written_whole():
     assert expected.fault(result) == "1 outputs are NaN or were not written"
 
 
+def test_a_single_term_is_not_left_to_be_zero():
+    a, b, _ = arrays_of(case := case_of(forms.matmul(1, forms.dense(1, 1)).func))
+    assert case.expected[0].values.tolist() == [a.item() * b.item()] != [0]
+
+
 def test_4_bit_floats_reach_the_device_with_the_first_in_the_low_nibble(monkeypatch):
     monkeypatch.setattr(tvm, "cuda", tvm.cpu)
     pattern = np.array([0.5, 1, 6, -2], forms.numpy_type("float4_e2m1fn"))  # the codes 1, 2, 7 and 12

@@ -21,15 +21,15 @@ from carver.policy import cost, explanation
 def bench(options: Namespace, example: Example, constants: Sequence[str], hint: Hint | None) -> None:
     if example.m is None:
         raise InvalidArgument("bench needs a number for --m")
-    target, problem = _api.resolve_target(options.target), _api.problem_of(example.problem(), constants, options.tf32)
+    target = _api.resolve_target(options.target)
     require_tvm()
     import tvm
 
     from carver._tuning import candidates, card, stations, timing
 
+    problem = _api.problem_of(func := example.function(), constants, options.tf32)
     hints = [hint] if hint else _api.hints(problem, target, top=options.top)
-    func = tvm.ir.save_json(example.function())
-    request = candidates.Request(func, target, tuple(constants), options.tf32, sample=hints[0])
+    request = candidates.Request(tvm.ir.save_json(func), target, tuple(constants), options.tf32, sample=hints[0])
     _api.require_valid(candidates.matched(request).problem, hints[0], target)
     with closing(stations.Station(False, TIMEOUT)) as station:
         card.require_fit(attached := station.describe_here("bench"), target)

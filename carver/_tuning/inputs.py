@@ -25,8 +25,10 @@ _SIGNED_FP8, _POSITIVE_FP8, _E8M0 = (0x00, 0x38, 0x40, 0xB8, 0xC0), (0x38, 0x40)
 class Inputs:
     """A value for each parameter of a function. `extents` fixes its symbolic ones: the others are 1."""
 
-    def __init__(self, func: tirx.PrimFunc, extents: Mapping[Expr, int], formulas: Sequence[Expr] = ()) -> None:
-        self.random, self.parameters = np.random.default_rng(0), list(func.params)
+    def __init__(
+        self, func: tirx.PrimFunc, extents: Mapping[Expr, int], seed: int, formulas: Sequence[Expr] = ()
+    ) -> None:
+        self.random, self.parameters = np.random.default_rng(seed), list(func.params)
         scalars = [parameter for parameter in self.parameters if not is_buffer(parameter)]
         self.numbers: dict[Var, Any] = dict.fromkeys([*symbols_of(self.parameters), *scalars], 1)
         for extent, wanted in extents.items():

@@ -1,8 +1,10 @@
 """What a function must give: its own formulas in NumPy, summed in float64, or for a chain TVM's build for the CPU."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from math import prod
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -26,14 +28,23 @@ from carver.policy.search import TYPICAL_EXTENT
 # These meet every 16 x 16 tile of up to 4096 tokens and 32768 columns.
 _ROWS, _COLUMNS, _BATCHES = 256, 2048, 4
 _ELEMENTS_AT_ONCE = 1 << 20
+_SEEDS = 8
 # The bits of a sum that are sure to be kept. fp8 instructions have about 13.
 _EXACT_SUM, _EXACT_FP8_SUM = 2.0**22, 2.0**11
 
 
+class _ChecksNothing(Unsupported):
+    pass
+
+
 def case_of(found: Match | ChainMatch, count: int) -> Case:
     """Return a call with `count` tokens, or elements of a chain, if that is symbolic."""
+    make: Any = _of_chain if isinstance(found, ChainMatch) else _of_product
     try:
-        return _of_chain(found, count) if isinstance(found, ChainMatch) else _of_product(found, count)
+        for seed in range(_SEEDS - 1):
+            with suppress(_ChecksNothing):  # A few short sums may all be zero by chance.
+                return make(found, count, seed)
+        return make(found, count, _SEEDS - 1)
     except _tir.NotEvaluable as error:
         raise Unsupported(
             f"the tuner checks each candidate with NumPy, which cannot evaluate {error}; tune the function without "
@@ -41,10 +52,10 @@ def case_of(found: Match | ChainMatch, count: int) -> Case:
         ) from None
 
 
-def _of_product(match: Match, count: int) -> Case:
+def _of_product(match: Match, count: int, seed: int) -> Case:
     extents = {axis.extent: TYPICAL_EXTENT for axis in (match.m, match.n, match.k)} | {match.tokens.extent: count}
     values, stored = [_value(match.a), _value(match.b)], [output.value for output in match.outputs]
-    inputs = Inputs(match.func, extents, [*values, *stored])
+    inputs = Inputs(match.func, extents, seed, [*values, *stored])
     batch, m, n, k = (int(inputs.evaluate(axis.extent)) for axis in (match.batch, match.m, match.n, match.k))
     sample = {
         match.batch.index: 0,
@@ -163,7 +174,7 @@ def _expected(
     # Next to an overflow, a rounding may decide whether there is one.
     kept = sizes <= (float(ml_dtypes.finfo(values.dtype).max) / (1 + 4 * epsilon) if is_float else np.inf)
     if not sizes[kept].any():
-        raise Unsupported(
+        raise _ChecksNothing(
             f"on the tuner's inputs {buffer.name!r} holds only zeros, infinities and NaNs, which check nothing; tune "
             "the function without its epilogue, and compile will use the result for this one too"
         )
@@ -180,8 +191,8 @@ def _expected(
     )
 
 
-def _of_chain(match: ChainMatch, count: int) -> Case:
-    inputs = Inputs(match.func, {match.count: count})
+def _of_chain(match: ChainMatch, count: int, seed: int) -> Case:
+    inputs = Inputs(match.func, {match.count: count}, seed)
     read = [buffer for buffer in inputs.arrays if buffer not in set(match.outputs)]
     for buffer in read:
         inputs.spread(buffer, is_tokens=True)
