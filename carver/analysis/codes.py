@@ -14,7 +14,7 @@ from carver import _tir
 from carver._tir import Expr, Load, Var, bits_of, buffer_of, cast, dtype_of, find, is_integer, same, uses
 from carver.analysis import fields
 from carver.analysis.fields import Field
-from carver.analysis.layout import Axis, Matrix, Side, as_matrix
+from carver.analysis.layout import Axis, Matrix, Side, as_matrix, choices, is_in_bounds
 from carver.analysis.tables import (
     EXACT_INTEGER,
     holds,
@@ -115,7 +115,27 @@ def recognise(value: Expr, side: Side) -> Codes | None:
     if codes is None or len(codes.group_values) > _MOST_GROUP_VALUES:
         return None
     size = min((run_length(value, side.k, side.rows) for value in codes.group_values), default=_LONGEST_GROUP)
-    return _in_place(replace(codes, group_size=size), side) if size >= _SHORTEST_GROUP else _indexed(codes, side)
+    if size < _SHORTEST_GROUP:
+        return _indexed(codes, side)
+    codes = replace(codes, group_size=size)
+    return _in_place(_unguarded(codes, side) if codes.tail and choices(codes.tail.result) else codes, side)
+
+
+def _unguarded(codes: Codes, side: Side) -> Codes:
+    """The code and the group values are fetched before the tail's condition, which may be what keeps them in bounds."""
+    field, tail = codes.field, codes.tail
+    assert tail is not None
+    extents = {axis.index: axis.extent for axis in side}
+
+    def safe(value: Expr) -> Expr:
+        return value if is_in_bounds(value, extents) else _tir.within_bounds(value)
+
+    return replace(
+        codes,
+        field=replace(field, code=safe(field.code), places=field.places if is_in_bounds(field.word, extents) else None),
+        steps=tuple(replace(step, value=safe(step.value)) for step in codes.steps),
+        tail=replace(tail, values={var: safe(value) for var, value in tail.values.items()}),
+    )
 
 
 def _indexed(codes: Codes, side: Side) -> Codes | None:
@@ -126,9 +146,12 @@ def _indexed(codes: Codes, side: Side) -> Codes | None:
         return None
     var = Var("group", dtype_of(index))
     steps = tuple(replace(step, value=_tir.replace_part(step.value, index, var)) for step in codes.steps)
+    # Only an array that is read with no condition bounds the index, which may else be -1 for "no group".
+    guarded = find([side for _, *sides in choices(codes.group_values) for side in sides], Load)
     sizes = [
         size
         for load in loads
+        if not any(same(load, other) for other in guarded)
         for size, i in zip(buffer_of(load).shape, load.indices, strict=True)
         if same(_tir.bare(i), index)
     ]

@@ -12,6 +12,7 @@ from carver._rounding import ceil_div, round_up
 from carver._tir import (
     Analyzer,
     Buffer,
+    Call,
     Expr,
     Load,
     Var,
@@ -133,6 +134,11 @@ def without_padding(value: Expr) -> tuple[Expr, Expr | None]:
     return inner, condition if more is None else tirx.if_then_else(condition, more, tirx.const(False))
 
 
+def choices(root: Expr | list[Expr]) -> list[Sequence[Expr]]:
+    """Return the condition and the two values of each select and `if_then_else`."""
+    return [parts for node in find(root, (tirx.Select, Call)) if (parts := branches(node))]
+
+
 def has_windows(value: Expr, side: Side) -> bool:
     """Whether one index of a load moves with both the rows and k, in a function of the user's iterators."""
     indices = (index for load in find(value, Load) if len(load.indices) > 1 for index in load.indices)
@@ -145,6 +151,13 @@ def analyzer_over(*extents: dict[Var, Expr]) -> Analyzer:
         for var, extent in group.items():
             analyzer.bind(var, tvm.ir.Range.from_min_extent(cast(dtype_of(var), 0), cast(dtype_of(var), extent)))
     return analyzer
+
+
+def is_in_bounds(value: Expr, extents: dict[Var, Expr]) -> bool:
+    """Whether every load is sure to be within its buffer, whatever conditions it is under."""
+    analyzer = analyzer_over(extents)
+    pairs = (pair for load in find(value, Load) for pair in zip(load.indices, buffer_of(load).shape, strict=True))
+    return all(analyzer.can_prove(tirx.all(index >= 0, index < size)) for index, size in pairs)
 
 
 def _exactly(offset: Expr, analyzer: Analyzer) -> Expr:

@@ -63,7 +63,7 @@ def _elements(factors: Factors, dtype: str, stored: tuple[str, Expr, int] | None
     scale_dtype, scale_code, scale_matrix = None, None, None
     if factors.scale is not None and (found := _read(side.fused(factors.scale), side, (E8M0, E4M3))):
         scale_dtype, scale_code, per_word = found
-        if per_word == 1:
+        if per_word == 1 and without_padding(factors.scale)[1] is None:
             scale_matrix = as_matrix(find(factors.scale, Load)[-1], *side, per_element=factors.group_size, alignment=4)
     row_bytes = 0 if matrix is None else matrix.pitch * matrix.element_bytes
     return Elements(

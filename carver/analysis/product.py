@@ -13,7 +13,6 @@ from carver._tir import (
     Load,
     Var,
     bits_of,
-    buffer_of,
     buffers_of,
     dtype_of,
     find,
@@ -23,7 +22,7 @@ from carver._tir import (
     uses,
 )
 from carver.analysis.blocks import Block
-from carver.analysis.layout import analyzer_over, without_padding
+from carver.analysis.layout import is_in_bounds, without_padding
 from carver.analysis.tables import small_range
 
 _MOST_FACTORS = 8
@@ -88,19 +87,16 @@ def split_product(main: Block, term: Expr) -> tuple[Expr, Expr] | None:
 
 def _masked(main: Block, sides: tuple[Expr, Expr], condition: Expr) -> tuple[Expr, Expr] | None:
     """Move a condition on the product, such as a convolution's padding, to the operands whose iterators it tests."""
-    tested, analyzer = [var for var in main.extents if uses(condition, var)], analyzer_over(main.extents)
+    tested = [var for var in main.extents if uses(condition, var)]
 
     def padded(value: Expr) -> Expr:
         if isinstance(value, tirx.Cast) and "e8m0" not in dtype_of(value.value):  # That type has no zero.
             return padded(value.value).astype(dtype_of(value))
         return tirx.if_then_else(condition, value, tirx.const(0, dtype_of(value)))
 
-    def is_safe(value: Expr) -> bool:
-        pairs = (pair for load in find(value, Load) for pair in zip(load.indices, buffer_of(load).shape, strict=True))
-        return all(analyzer.can_prove(tirx.all(index >= 0, index < size)) for index, size in pairs)
-
     takes = [all(uses(side, var) for var in tested) for side in sides]
-    if not any(takes) or not all(taken or is_safe(side) for taken, side in zip(takes, sides, strict=True)):
+    unmasked = (side for taken, side in zip(takes, sides, strict=True) if not taken)
+    if not any(takes) or not all(is_in_bounds(side, main.extents) for side in unmasked):
         return None
     left, right = (padded(side) if taken else side for taken, side in zip(takes, sides, strict=True))
     return left, right

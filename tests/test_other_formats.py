@@ -1,0 +1,111 @@
+"""Formats and ways of writing them that tests/workloads.py lacks, each as its own users would state it."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+from conftest import BuiltWhenRead
+from forms import Case, field, integers, numpy_type, pack, placeholders, powers_of_two
+from tvm import te, tirx
+
+import carver
+from carver import _building
+
+M, N, K = 3, 24, 256
+A = integers((M, K), "float16", 0)
+CODES = integers((N, K), "int64", 1, 0, 16)
+SCALES = powers_of_two((N, K // 32), "float16", 2)
+NIBBLES = pack(CODES, "uint8")
+WEIGHTS = (CODES - 8) * SCALES.repeat(32, 1).astype(float)
+ZERO = tirx.const(0, "float16")
+
+
+def i32(value):
+    return value.astype("int32")
+
+
+def f16(value):
+    return value.astype("float16")
+
+
+def f32(value):
+    return value.astype("float32")
+
+
+def nibble(words, j, r):
+    return field(i32(words[j, r // 2]), r % 2)
+
+
+def int4(words, scales, j, r):
+    return f16(nibble(words, j, r) - 8) * scales[j, r // 32]
+
+
+def product(term, expected, epilogue=None, **arrays):
+    """The sum over r of `term(*tensors, i, j, r)`. The arrays whose names start with A are not constants."""
+    tensors, r = placeholders(**arrays), te.reduce_axis((0, K))
+    sums = te.compute((M, N), lambda i, j: te.sum(term(*tensors, i, j, r), r))
+    out = te.compute((M, N), lambda i, j: epilogue(sums[i, j])) if epilogue else sums
+    constants = tuple(name for name in arrays if not name.startswith("A"))
+    return Case(te.create_prim_func([*tensors, out]), [*arrays.values()], expected.astype(str(out.dtype)), constants)
+
+
+def linear(weight, values, **arrays):
+    def term(a, *rest):
+        *tensors, i, j, r = rest
+        return f32(a[i, r]) * f32(weight(*tensors, j, r))
+
+    return product(term, A.astype(float) @ values.T, A=A, **arrays)
+
+
+def emulated(case, target="a100", *, repack=True, hint=None):
+    """Check a kernel's result. Its machine code is made only if the test reads it."""
+    build = _building.build
+    with mock.patch.object(_building, "build", lambda *arguments: BuiltWhenRead(build, *arguments)):
+        kernel = carver.compile(case.func, target, constants=case.constants if repack else (), hint=hint)
+        kernel.emulate(*case.inputs, out := case.poisoned())
+    case.check(out)
+    return kernel
+
+
+@pytest.mark.parametrize(("rows", "columns", "repack"), [(19, K, True), (19, K, False), (N, K - 64, True)])
+def test_padded_weights_are_not_read_past_their_arrays(rows, columns, repack):
+    case = linear(
+        lambda q, s, j, r: tirx.if_then_else(tirx.all(j < rows, r < columns), int4(q, s, j, r), ZERO),
+        np.pad(WEIGHTS[:rows, :columns], [(0, N - rows), (0, K - columns)]),
+        Q=NIBBLES[:rows, : columns // 2].copy(),
+        S=SCALES[:rows, : columns // 32].copy(),
+    )
+    assert carver.analyze(case.func).b.format.bits == 4
+    emulated(case, repack=repack)
+
+
+def test_a_group_index_of_minus_one_prunes_its_column():
+    groups = integers(K, "int32", 3, -1, K // 32)
+    case = linear(
+        lambda q, s, g, j, r: f16(nibble(q, j, r) - 8) * tirx.if_then_else(g[r] >= 0, s[j, g[r]], ZERO),
+        (CODES - 8) * SCALES[:, groups] * (groups >= 0),
+        Q=NIBBLES,
+        S=SCALES,
+        G=groups,
+    )
+    emulated(case)
+
+
+def test_a_block_scaled_instruction_keeps_the_mask_on_its_scales():
+    e2m1, e4m3 = "float4_e2m1fn", "float8_e4m3fn"
+    codes, scales = integers((M + N, K), "uint8", 3, 0, 16), powers_of_two((M + N, K // 16), e4m3, 4)
+    values = codes.view(numpy_type(e2m1)).astype(float) * scales.astype(float).repeat(16, 1)
+
+    def element(words, j, r):
+        code = nibble(words, j, r)
+        size = tirx.Select(code & 7 < 2, code & 1, (2 + (code & 1)) << (code >> 1 & 3) >> 1)
+        return tirx.Select(code < 8, f32(size) * 0.5, f32(size) * -0.5)
+
+    def term(a, a_scales, q, s, i, j, r):
+        masked = tirx.if_then_else(j < 16, s[j, r // 16], tirx.const(0, e4m3))
+        return (element(a, i, r) * f32(a_scales[i, r // 16])) * (element(q, j, r) * f32(masked))
+
+    words, expected = pack(codes, "uint8"), values[:M] @ values[M:].T * (np.arange(N) < 16)
+    case = product(term, expected, A=words[:M], AS=scales[:M], Q=words[M:], S=scales[M:])
+    hints = carver.hints(case.func, "rtx5090", top=64)
+    emulated(case, "rtx5090", repack=False, hint=next(hint for hint in hints if "ue4m3" in hint.instruction))
