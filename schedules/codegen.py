@@ -59,7 +59,9 @@ def _wrapped(node: Expr) -> Expr:
         return tirx.Not(node.a)
     if dtype not in ("int8", "uint8", "int16", "uint16"):
         return node
-    return type(node)(*(x.astype("uint32") for x in ((node.a,) if is_unary else (node.a, node.b)))).astype(dtype)
+    if is_unary:  # From a uint32, TVM would take the result for positive, and `with_hidden_wraps` would be undone.
+        return (~node.a.astype("int32")).astype(dtype)
+    return type(node)(node.a.astype("uint32"), node.b.astype("uint32")).astype(dtype)
 
 
 def _with_strides_as_tvm_binds_them(func: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -109,3 +109,48 @@ def test_a_block_scaled_instruction_keeps_the_mask_on_its_scales():
     case = product(term, expected, A=words[:M], AS=scales[:M], Q=words[M:], S=scales[M:])
     hints = carver.hints(case.func, "rtx5090", top=64)
     emulated(case, "rtx5090", repack=False, hint=next(hint for hint in hints if "ue4m3" in hint.instruction))
+
+
+BYTES = np.random.default_rng(5).integers(0, 256, (N, K), np.uint8)
+TOKEN_BYTES = integers((M, K), "int8", 6, -128, 127)
+
+
+def test_a_zero_point_that_is_cast_to_int8_may_be_negative():
+    case = product(
+        lambda a, q, z, i, j, r: i32(a[i, r]) * ((i32(q[j, r]) & 127) - i32(z[j, 0].astype("int8"))),
+        TOKEN_BYTES.astype(int) @ ((BYTES & 127).astype(int) - BYTES[:, :1].view(np.int8)).T,
+        A=TOKEN_BYTES,
+        Q=BYTES,
+        Z=BYTES[:, :1].copy(),
+    )
+    emulated(case)
+
+
+@pytest.mark.parametrize(("storage", "signed"), [("uint32", "int32"), ("int8", "int8")])
+def test_a_sign_extended_field_is_clamped_in_another_block(storage, signed):
+    """Within one block, TE's own simplifier drops the clamp."""
+    words, bits = pack(CODES, storage), np.dtype(storage).itemsize * 8
+    (q,), (a,), r = placeholders(Q=words), placeholders(A=A), te.reduce_axis((0, K))
+
+    def extended(j, r):
+        highest = q[j, r // (bits // 4)] << (bits - 4 - r % (bits // 4) * 4).astype(storage)
+        return highest.astype(signed) >> tirx.const(bits - 4, signed)
+
+    values = te.compute((N, K), extended)
+    sums = te.compute((M, N), lambda i, j: te.sum(f32(a[i, r]) * f32(tirx.max(i32(values[j, r]), -7)), r))
+    expected = A.astype(float) @ np.maximum((CODES ^ 8) - 8, -7).T
+    emulated(Case(te.create_prim_func([a, q, sums]), [A, words], expected.astype("float32"), ("Q",)))
+
+
+def test_products_that_are_truncated_are_no_matmul():
+    case = product(lambda a, b, i, j, r: i32(a[i, r] * b[j, r]), np.zeros((M, N)), A=A, B=WEIGHTS.astype("float16"))
+    assert carver.analyze(case.func) is None
+
+
+def test_bytes_that_are_multiplied_in_16_bits():
+    def term(a, q, i, j, r):
+        return i32(a[i, r].astype("int16") * q[j, r].astype("int16"))
+
+    signed = BYTES.view(np.int8)
+    case = product(term, TOKEN_BYTES.astype(int) @ signed.T, A=TOKEN_BYTES, Q=signed)
+    assert "s8" in emulated(case).hint.instruction

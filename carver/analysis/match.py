@@ -29,6 +29,7 @@ from carver.analysis.outputs import Output, cropped, output_of
 from carver.analysis.product import iterator_kinds, split_product, term_of
 from carver.analysis.selects import as_search_trees
 from carver.analysis.simplifying import simplified
+from carver.analysis.spans import with_hidden_wraps
 from carver.analysis.tables import without_widening
 from carver.errors import Unsupported
 from carver.formats import _type_name
@@ -116,7 +117,7 @@ def _normalised(func: tirx.PrimFunc, found: _Product, original: Block, stores: d
     """`original` is the sum as it was written, and `stores` has the value of each block that writes a parameter."""
     main, left, right, experts = found
     main = main if original in stores or experts else cropped(main, stores)
-    left, right = (as_search_trees(simplified(side, main.extents)) for side in (left, right))
+    left, right = (with_hidden_wraps(as_search_trees(simplified(side, main.extents))) for side in (left, right))
     check_emitted("the product", [left, right])
     check_emitted("the epilogue", [value for block, value in stores.items() if block is not original])
     batch, m, n, k = _axes(main, left, right, experts)
@@ -132,6 +133,7 @@ def _normalised(func: tirx.PrimFunc, found: _Product, original: Block, stores: d
     if experts and experts.summed is not None:
         finished = tirx.Select(experts.summed, finished, tirx.const(0, sum_dtype))
     parts = batch.parts() | m.parts() | n.parts() | k.parts()
+    stores = {block: with_hidden_wraps(value) for block, value in stores.items()}
     outputs = tuple(output_of(main, block, value, finished).substituted(parts) for block, value in stores.items())
     reads = _parameters(func, [left, right, experts and experts.edge, *(output.value for output in outputs)])
     a_names, b_names = (tuple(x.name for x in _parameters(func, [source.value, source.scale])) for source in (a, b))

@@ -5,6 +5,7 @@ from functools import reduce
 from itertools import product
 from operator import mul
 
+import numpy as np
 from tvm import tirx
 
 from carver._tir import (
@@ -23,7 +24,7 @@ from carver._tir import (
 )
 from carver.analysis.blocks import Block
 from carver.analysis.layout import is_in_bounds, without_padding
-from carver.analysis.tables import small_range
+from carver.analysis.tables import holds, small_range
 
 _MOST_FACTORS = 8
 
@@ -44,7 +45,8 @@ def term_of(block: Block) -> Expr | None:
 def split_product(main: Block, term: Expr) -> tuple[Expr, Expr] | None:
     """Return the term as A * B, with B the side that has the output's last axis, or None if it is no such product."""
     assert main.store is not None
-    while isinstance(term, tirx.Cast) and not is_integer(term.value):  # We sum in float32 or wider in any case.
+    # We sum in float32 or wider in any case, but a cast to an integer truncates each term.
+    while isinstance(term, tirx.Cast) and not is_integer(term.value) and not is_integer(term):
         term = term.value
     inner, condition = without_padding(term)
     if condition is not None and not find(condition, Load):
@@ -128,12 +130,15 @@ def _factors(expr: Expr) -> Iterator[Expr]:
 
 
 def _opened(factor: Expr) -> Expr:
-    """Return a product that is cast to a wide float as the product of the casts, and anything else as it is."""
-    if not isinstance(factor, tirx.Cast) or not isinstance(factor.value, tirx.Mul) or is_integer(factor):
+    """Return a product that is cast to a wide type as the product of the casts, and anything else as it is."""
+    if not isinstance(factor, tirx.Cast) or not isinstance(factor.value, tirx.Mul) or bits_of(factor) < 32:
         return factor
     inner = factor.value
-    wraps = is_integer(inner) and (bits_of(inner) < 32 or None in (small_range(inner.a), small_range(inner.b)))
-    if wraps or bits_of(factor) < 32:
+    if is_integer(inner):
+        a, b = small_range(inner.a), small_range(inner.b)
+        if not a or not b or not holds(dtype_of(inner), np.outer([a[0], a[-1]], [b[0], b[-1]])):  # It may wrap.
+            return factor
+    elif is_integer(factor):
         return factor
     return inner.a.astype(dtype_of(factor)) * inner.b.astype(dtype_of(factor))
 

@@ -9,7 +9,6 @@ from tvm import tirx
 from carver import _tir
 from carver._rounding import ceil_div
 from carver._tir import (
-    Analyzer,
     Expr,
     Load,
     Var,
@@ -23,6 +22,7 @@ from carver._tir import (
     uses,
 )
 from carver.analysis.layout import Axis, Side, analyzer_over, without_padding
+from carver.analysis.spans import spans_of
 
 EXACT_INTEGER = 256  # bf16 holds every integer up to here
 _RUN_LENGTHS = (128, 64, 32, 16, 8, 4)
@@ -135,8 +135,7 @@ def small_range(value: Expr) -> range | None:
     if isinstance(value, tirx.FloatImm):
         low = high = value.value
     elif is_integer(value):
-        bound = Analyzer().const_int_bound(value)
-        low, high = bound.min_value, bound.max_value
+        low, high = spans_of(value)[value]
     elif bits_of(value) < 16:
         return None
     elif isinstance(value, tirx.Add | tirx.Sub) and (a := small_range(value.a)) and (b := small_range(value.b)):
