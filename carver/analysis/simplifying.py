@@ -1,18 +1,25 @@
 """Tidying a formula whose producers are inlined, so that it shows what it depends on."""
 
+from operator import lshift, rshift
+
+import numpy as np
 from tvm import tirx
 
 from carver._tir import (
+    Analyzer,
     Call,
     Expr,
     Load,
     Var,
+    bits_of,
     branches,
     buffer_of,
+    cast,
     dtype_of,
     find,
     is_integer,
     is_zero,
+    operator,
     rewrite,
     same,
     with_indices,
@@ -43,7 +50,29 @@ def simplified(value: Expr, extents: dict[Var, Expr]) -> Expr:
             return node
         return parts[1] if analyzer.can_prove(parts[0]) else _with_one_word(node)
 
-    return rewrite(value, (Load, tirx.Sub, tirx.Select, Call), change)
+    value = rewrite(value, (Load, tirx.Sub, tirx.Select, Call), change)
+    return rewrite(value, Expr, lambda node: _with_valid_count(node, analyzer))
+
+
+def _with_valid_count(shift: Expr, analyzer: Analyzer) -> Expr:
+    """A shift's count may be out of range where its branch is not taken, and TVM fails as it folds that constant."""
+    function, operands = operator(shift) or (None, ())
+    if function not in (np.left_shift, np.right_shift) or find(operands[1], Load):
+        return shift
+
+    def natural(node: tirx.Cast) -> Expr:
+        may_wrap = dtype_of(node).startswith("uint") and is_integer(node.value)
+        if not may_wrap or analyzer.const_int_bound(node.value).min_value >= 0:
+            return node
+        return tirx.max(node.value, cast(dtype_of(node.value), 0)).astype(dtype_of(node))
+
+    value, count = operands[0], rewrite(operands[1], tirx.Cast, natural)
+    bound, zero, last = analyzer.const_int_bound(count), cast(dtype_of(count), 0), bits_of(shift) - 1
+    shifted = lshift if function is np.left_shift else rshift
+    if find(value, Load) or (bound.min_value >= 0 and bound.max_value <= last):  # Only a number's shift is folded.
+        return shift if count.same_as(operands[1]) else shifted(value, count)
+    most = cast(dtype_of(count), last)
+    return shifted(shifted(value, tirx.min(tirx.max(count, zero), most)), (count > most).astype(dtype_of(count)))
 
 
 def _with_one_word(choice: Expr) -> Expr:
