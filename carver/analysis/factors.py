@@ -8,7 +8,7 @@ from operator import mul
 import numpy as np
 from tvm import tirx
 
-from carver._tir import Buffer, Expr, bits_of, buffers_of, dtype_of, is_integer, uses
+from carver._tir import Expr, Load, bits_of, dtype_of, find, is_integer, same, uses
 from carver.analysis.layout import Side
 from carver.analysis.tables import holds, is_lossless, possible_values, run_length, without_widening
 
@@ -52,10 +52,11 @@ def factorise(value: Expr, side: Side) -> Factors:
     whole = without_widening(value)
     if is_integer(value) or bits_of(whole) == 64:
         return Factors(side=side, whole=whole, element=whole)
-    by_buffers: dict[frozenset[Buffer], list[Expr]] = {}
-    for factor in _factors(whole):
-        by_buffers.setdefault(frozenset(buffers_of(factor)), []).append(factor)
-    factors = [_product(group) for group in by_buffers.values()]
+    loads = find(whole, Load)
+    by_loads: dict[frozenset[int], list[Expr]] = {}
+    for factor in _factors(whole, side):
+        by_loads.setdefault(_numbers(factor, loads), []).append(factor)
+    factors = [_product(group) for group in by_loads.values()]
     outer = [factor for factor in factors if not uses(factor, *side.k.extents)]
     inner = [(f, run_length(side.fused(f), side.k, side.rows)) for f in factors if uses(f, *side.k.extents)]
     elements, scales = [f for f, size in inner if size == 1], [(f, size) for f, size in inner if size > 1]
@@ -75,14 +76,26 @@ def _product(factors: list[Expr]) -> Expr:
     return reduce(mul, (factor.astype("float32") for factor in factors)) if factors[1:] else factors[0]
 
 
-def _factors(value: Expr) -> Iterator[Expr]:
+def _numbers(value: Expr, loads: list[Load]) -> frozenset[int]:
+    """Return where each of a value's loads first is among `loads`. One buffer may hold both codes and scales."""
+    return frozenset(next(i for i, other in enumerate(loads) if same(load, other)) for load in find(value, Load))
+
+
+def _factors(value: Expr, side: Side) -> Iterator[Expr]:
     value = without_widening(value)
     # A scale that moves outside the sum takes the rounding of its product to 16 bits with it.
     inner = value.value if isinstance(value, tirx.Cast) and bits_of(value) >= 16 and not is_integer(value) else value
-    is_product = isinstance(inner, tirx.Mul) and not is_integer(inner) and bits_of(inner) in (16, 32)
-    # A product of one buffer's values is a decoder, unless one factor is a number.
-    if is_product and (len(buffers_of(inner)) > 1 or any(isinstance(x, tirx.FloatImm) for x in (inner.a, inner.b))):
-        yield from _factors(inner.a)
-        yield from _factors(inner.b)
-    else:
+    if not _has_factors(inner, side):
         yield value
+        return
+    yield from _factors(inner.a, side)
+    yield from _factors(inner.b, side) if isinstance(inner, tirx.Mul) else [1 / inner.b.astype("float32")]
+
+
+def _has_factors(value: Expr, side: Side) -> bool:
+    if not isinstance(value, tirx.Mul | tirx.Div) or is_integer(value) or bits_of(value) not in (16, 32):
+        return False
+    if isinstance(value, tirx.Div) and run_length(side.fused(value.b), side.k, side.rows) == 1:
+        return False
+    # A product of one word's values is a decoder, unless one factor is a number.
+    return len(_numbers(value, find(value, Load))) > 1 or any(isinstance(x, tirx.FloatImm) for x in (value.a, value.b))

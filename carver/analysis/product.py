@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from functools import reduce
 from itertools import product
-from operator import mul
 
 import numpy as np
 from tvm import tirx
@@ -53,7 +52,7 @@ def split_product(main: Block, term: Expr) -> tuple[Expr, Expr] | None:
         sides = split_product(main, inner)
         return sides and _masked(main, sides, condition)
     term = _opened(term)
-    if not isinstance(term, tirx.Mul):
+    if not isinstance(term, tirx.Mul) and not _is_divided_product(term):
         return None
     spatial = [index for index in main.store.indices if isinstance(index, Var)]
 
@@ -66,7 +65,8 @@ def split_product(main: Block, term: Expr) -> tuple[Expr, Expr] | None:
 
     # In (a * code) * scale the scale belongs with the code: regroup if that leaves fewer iterators on both sides.
     factors = list(_factors(term))
-    groupings = [(term.a, term.b), *_groupings(factors)]
+    groupings = [(term.a, term.b)] if isinstance(term, tirx.Mul) else []
+    groupings += _groupings(factors)
     for i, factor in enumerate(factors):  # The same for float32(a * code) * scale.
         if not (opened := _opened(factor)).same_as(factor):
             groupings += _groupings([*factors[:i], *_factors(opened), *factors[i + 1 :]])
@@ -125,8 +125,23 @@ def _factors(expr: Expr) -> Iterator[Expr]:
     if isinstance(expr, tirx.Mul):
         yield from _factors(expr.a)
         yield from _factors(expr.b)
+    elif _is_divided_product(expr):
+        yield from _factors(_opened(expr.a))
+        yield tirx.Div(tirx.const(1, dtype_of(expr)), expr.b)
     else:
         yield expr
+
+
+def _is_divided_product(expr: Expr) -> bool:
+    if not isinstance(expr, tirx.Div) or is_integer(expr):
+        return False
+    return isinstance(_opened(expr.a), tirx.Mul) or _is_divided_product(expr.a)
+
+
+def _times(product: Expr, factor: Expr) -> Expr:
+    """Divide where the user did, as a reciprocal would be rounded."""
+    is_reciprocal = isinstance(factor, tirx.Div) and isinstance(factor.a, tirx.FloatImm) and factor.a.value == 1
+    return product / factor.b if is_reciprocal else product * factor
 
 
 def _opened(factor: Expr) -> Expr:
@@ -147,4 +162,4 @@ def _groupings(factors: list[Expr]) -> Iterator[tuple[Expr, Expr]]:
     if 2 < len(factors) <= _MOST_FACTORS:
         for sides in list(product((0, 1), repeat=len(factors) - 1))[1:]:
             left, right = ([f for f, s in zip(factors, (0, *sides), strict=True) if s == side] for side in (0, 1))
-            yield reduce(mul, left), reduce(mul, right)
+            yield reduce(_times, left), reduce(_times, right)
