@@ -154,3 +154,112 @@ def test_bytes_that_are_multiplied_in_16_bits():
     signed = BYTES.view(np.int8)
     case = product(term, TOKEN_BYTES.astype(int) @ signed.T, A=TOKEN_BYTES, Q=signed)
     assert "s8" in emulated(case).hint.instruction
+
+
+def test_a_shift_count_may_be_negative_in_the_branch_that_is_not_taken():
+    def weight(q, s, j, r):
+        word, place = q[j, r // 8], r % 8 * 4
+        low, high = word >> place.astype("uint32"), word >> 16 >> (place - 16).astype("uint32")
+        return f16((i32(tirx.if_then_else(place < 16, low, high)) & 15) - 8) * s[j, r // 32]
+
+    emulated(linear(weight, WEIGHTS, Q=pack(CODES), S=SCALES))
+
+
+def test_a_mask_may_be_shifted_too_far_in_the_branch_that_is_not_taken():
+    def weight(q, j, r):
+        first, second = q[j, r // 64 * 2] & 1 << r % 64, q[j, r // 64 * 2 + 1] & 1 << r % 64 - 32
+        return f16(tirx.if_then_else(r % 64 < 32, first, second) != 0)
+
+    emulated(linear(weight, CODES & 1, Q=pack(CODES & 1, "int32", 1)))
+
+
+def bit_stream(codes, bits, storage="uint8"):
+    digits = (codes[..., None] >> np.arange(bits) & 1).reshape(*codes.shape[:-1], -1)
+    return np.packbits(digits.astype(np.uint8), -1, bitorder="little").view(storage)
+
+
+def gguf(scales, *fields):
+    """Blocks of a float16 and then bytes."""
+    return np.concatenate([scales[..., None].view(np.uint8), *(x.astype(np.uint8) for x in fields)], -1)
+
+
+def block_scale(blocks, j, r):
+    return f32(
+        tirx.reinterpret("float16", (i32(blocks[j, r // 32, 0]) | i32(blocks[j, r // 32, 1]) << 8).astype("uint16"))
+    )
+
+
+def q5_0(rounded):
+    """The low four bits of codes i and i + 16 share a byte, and the fifth bits lie before those."""
+    codes = (BYTES & 31).reshape(N, -1, 32)
+    blocks = gguf(SCALES, bit_stream(codes >> 4, 1), codes[..., :16] & 15 | (codes[..., 16:] & 15) << 4)
+
+    def weight(b, j, r):
+        low, high = (
+            field(i32(b[j, r // 32, 6 + r % 16]), r % 32 // 16),
+            field(i32(b[j, r // 32, 2 + r % 32 // 8]), r % 8, 1),
+        )
+        value = block_scale(b, j, r) * f32((low | high << 4) - 16)
+        return f16(value) if rounded else value
+
+    return linear(weight, ((codes - 16.0) * SCALES[..., None]).reshape(N, K), B=blocks)
+
+
+def iq4_nl():
+    table, codes = integers(16, "int8", 7, -128, 127), CODES.reshape(N, -1, 32)
+    return linear(
+        lambda b, t, j, r: f16(block_scale(b, j, r) * f32(t[field(i32(b[j, r // 32, 2 + r % 16]), r % 32 // 16)])),
+        (table[codes] * SCALES[..., None]).reshape(N, K),
+        B=gguf(SCALES, codes[..., :16] | codes[..., 16:] << 4),
+        T=table,
+    )
+
+
+def three_bits_with_activation_order():
+    groups = np.random.default_rng(8).permutation(K).astype(np.int32) // 32
+
+    def weight(q, s, g, j, r):
+        word, place = r * 3 // 32, r * 3 % 32
+        low = q[j, word] >> place.astype("uint32")
+        both = tirx.if_then_else(place > 29, low | q[j, word + 1] << (32 - place).astype("uint32"), low)
+        return f16((i32(both) & 7) - 4) * s[j, g[r]]
+
+    values = ((CODES & 7) - 4) * SCALES[:, groups]
+    return linear(weight, values, Q=bit_stream(CODES & 7, 3, "uint32"), S=SCALES, G=groups)
+
+
+def padded_bit_planes():
+    def weight(q, j, r):
+        value = sum(f16(field(q[b, j, r // 32], r % 32, 1)) * 2**b for b in range(4))
+        return tirx.if_then_else(j < 19, value, ZERO)
+
+    planes = np.stack([pack(CODES[:19] >> b & 1, "int32", 1) for b in range(4)])
+    return linear(weight, CODES * (np.arange(N) < 19)[:, None], Q=planes)
+
+
+@pytest.mark.parametrize(
+    ("make", "bits", "target"),
+    [
+        (lambda: q5_0(rounded=True), 5, "h100"),
+        (lambda: q5_0(rounded=False), 5, "a100"),
+        (iq4_nl, 4, "mi300x"),
+        (three_bits_with_activation_order, 3, "a100"),
+        (padded_bit_planes, 4, "a100"),
+    ],
+)
+def test_a_code_that_is_no_field_of_one_word_is_decoded_in_registers(make, bits, target):
+    case = make()
+    assert carver.analyze(case.func).b.format.bits == bits
+    assert "B is repacked once into fragment order" in carver.explain(case.func, target, constants=case.constants)
+    emulated(case, target)
+
+
+@pytest.mark.parametrize(
+    "term",
+    [lambda a, q, s: f32(a) * (f32(q) / s), lambda a, q, s: f32(a) * f32(q) / s, lambda a, q, s: f32(a * f16(q)) / s],
+)
+def test_a_scale_may_divide(term):
+    codes, scales = (CODES - 8).astype(np.int8), SCALES.astype(np.float32)
+    expected = A.astype(float) @ (codes / scales.repeat(32, 1)).T
+    case = product(lambda a, q, s, i, j, r: term(a[i, r], q[j, r], s[j, r // 32]), expected, A=A, Q=codes, S=scales)
+    assert "mma" in emulated(case).hint.instruction

@@ -14,6 +14,7 @@ from carver import _tir
 from carver._tir import Expr, Load, Var, bits_of, buffer_of, cast, dtype_of, find, is_integer, same, uses
 from carver.analysis import fields
 from carver.analysis.fields import Field
+from carver.analysis.gathering import gather
 from carver.analysis.layout import Axis, Matrix, Side, as_matrix, choices, is_in_bounds
 from carver.analysis.tables import (
     EXACT_INTEGER,
@@ -106,8 +107,18 @@ class Codes:
 
 def recognise(value: Expr, side: Side) -> Codes | None:
     """Return how a 16-bit function of the fused indices decodes, or None if no fast decoder is exact."""
-    words = words_of(value, side)
-    if not words or not side.k.size:
+    if not side.k.size:
+        return None
+    if (codes := _of_one_word(value, side)) is not None:
+        return codes if codes.index else _in_place(codes, side)
+    gathered = gather(value, side, _SHORTEST_GROUP)
+    if gathered is None or (codes := _of_one_word(gathered.value, side)) is None:
+        return None
+    return replace(codes, field=replace(codes.field, code=gathered.restored(codes.field.code), places=None))
+
+
+def _of_one_word(value: Expr, side: Side) -> Codes | None:
+    if not (words := words_of(value, side)):
         return None
     recogniser = _Recogniser(words[0], side, dtype_of(value))
     found = recogniser.read(value)
@@ -118,7 +129,7 @@ def recognise(value: Expr, side: Side) -> Codes | None:
     if size < _SHORTEST_GROUP:
         return _indexed(codes, side)
     codes = replace(codes, group_size=size)
-    return _in_place(_unguarded(codes, side) if codes.tail and choices(codes.tail.result) else codes, side)
+    return _unguarded(codes, side) if codes.tail and choices(codes.tail.result) else codes
 
 
 def _unguarded(codes: Codes, side: Side) -> Codes:
