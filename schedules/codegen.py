@@ -14,6 +14,7 @@ from carver import _tir
 from carver._tir import Buffer, Expr, Load, cast, constant
 from carver.formats import E4M3, E5M2
 from carver.schedules import narrow_floats
+from carver.schedules.functions import with_known_functions
 from carver.targets import Target
 
 _OVERFLOWING = (tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift, tirx.BitwiseNot)
@@ -25,10 +26,8 @@ def for_codegen(func: tirx.PrimFunc, target: Target, *, users_loops: bool = Fals
     Unless the GPU converts 8-bit floats, TVM would widen them in software, and get zero and the subnormals wrong.
     """
     func = _with_strides_as_tvm_binds_them(func)
-    converts_fp8, body = (
-        "fp8" in target.features,
-        narrow_floats.in_software(func.body) if target.kind == "rocm" else func.body,
-    )
+    converts_fp8, body = "fp8" in target.features, with_known_functions(func.body, target)
+    body = narrow_floats.in_software(body) if target.kind == "rocm" else body
     large = {parameter for parameter in func.params if tirx.is_buffer_var(parameter) and _may_pass_int32(parameter)}
 
     def change(node: Load | tirx.BufferStore | tirx.FloatImm | tirx.Cast) -> Expr | tirx.Stmt:

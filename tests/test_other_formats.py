@@ -263,3 +263,32 @@ def test_a_scale_may_divide(term):
     expected = A.astype(float) @ (codes / scales.repeat(32, 1)).T
     case = product(lambda a, q, s, i, j, r: term(a[i, r], q[j, r], s[j, r // 32]), expected, A=A, Q=codes, S=scales)
     assert "mma" in emulated(case).hint.instruction
+
+
+def test_ldexp_and_softplus_build_for_amd():
+    exponents = integers((N, K // 32), "int32", 9, -9, -5)
+    sums = A.astype(float) @ np.ldexp(CODES - 8.0, exponents.repeat(32, 1)).T
+
+    def term(a, q, e, i, j, r):
+        return f32(a[i, r]) * f32(tirx.ldexp(f16(nibble(q, j, r) - 8), e[j, r // 32]))
+
+    case = product(term, sums, lambda x: tirx.log1p(tirx.exp(x * 8 - 4)), A=A, Q=NIBBLES, E=exponents)
+    carver.compile(case.func, "mi300x").emulate(*case.inputs, out := case.poisoned())
+    np.testing.assert_allclose(out, np.log1p(np.exp(sums * 8 - 4)), rtol=1e-6)
+
+
+def dense(epilogue, expected):
+    b = WEIGHTS.astype("float16")
+    return product(
+        lambda a, b, i, j, r: f32(a[i, r]) * f32(b[j, r]), expected(A.astype(float) @ WEIGHTS.T), epilogue, A=A, B=b
+    )
+
+
+def test_a_library_function_builds_in_16_bits():
+    case = dense(lambda x: tirx.copysign(tirx.const(1, "float16"), f16(x - 0.01)), lambda x: np.sign(x - 0.01))
+    assert emulated(case).binary
+
+
+def test_a_function_that_amd_lacks_is_named():
+    with pytest.raises(carver.Unsupported, match="has no atan"):
+        carver.compile(dense(tirx.atan, np.arctan).func, "mi300x")

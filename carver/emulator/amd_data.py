@@ -1,11 +1,14 @@
 """Vector loads and stores, and the arithmetic that TIR cannot spell, from LLVM's LangRef and AMD's ISA guides."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 from tvm import ir, tirx
 
 from carver.emulator.amd_operands import Entry, Intrinsic, llvm_type
+from carver.emulator.builtins import rounded_once
 from carver.emulator.expressions import value_type
 from carver.emulator.memory import SHARED_WINDOW
 from carver.emulator.places import Evaluator, MemoryPlace
@@ -99,6 +102,13 @@ def _fused_multiply_add(intrinsic: Intrinsic) -> Evaluator:
     return multiply_add
 
 
+def _function(function: Callable[..., Any], second: str | None, intrinsic: Intrinsic) -> Evaluator:
+    """`second` is the type of the second operand, if that is not the first's."""
+    kind = llvm_type(intrinsic.call)
+    intrinsic.require(kind, kind, second or kind)
+    return rounded_once(function, intrinsic.compiler, intrinsic.call, *intrinsic.operands)
+
+
 def _read_first_lane(intrinsic: Intrinsic) -> Evaluator:
     kind = llvm_type(intrinsic.call)
     intrinsic.require(kind, kind)
@@ -132,8 +142,10 @@ ENTRIES = {
     "amdgcn.perm": Entry(_permute),
     "amdgcn.readfirstlane": Entry(_read_first_lane),
     "amdgcn.sched.barrier": Entry(_scheduling_barrier),
+    "copysign": Entry(partial(_function, np.copysign, None)),
     "fake.use": Entry(lambda intrinsic: lambda strand: None),
     "fma": Entry(_fused_multiply_add),
+    "ldexp": Entry(partial(_function, np.ldexp, "int32")),
     "masked.load": Entry(_load),
     "masked.store": Entry(_store),
 }

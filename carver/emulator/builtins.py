@@ -1,6 +1,7 @@
 """The calls that TIR has on every target and that are more than arithmetic."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -100,7 +101,24 @@ def _active_mask(compiler: Compiler, call: ir.Call) -> Evaluator:
     return lambda strand: integer(strand.active_bits() & np.iinfo(integer).max)
 
 
+def rounded_once(function: Callable[..., Any], compiler: Compiler, call: ir.Call, *operands: ir.Expr) -> Evaluator:
+    """Compute a function in float64. Its integer operands stay as they are."""
+    values, dtype = [compiler.expression(x) for x in operands or call.args], value_type(call)[0]
+
+    def evaluate(strand: Strand) -> Any:
+        given = (value(strand) for value in values)
+        return function(*(x if x.dtype.kind in "iu" else x.astype(np.float64) for x in given)).astype(dtype)
+
+    return evaluate
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in ("copysign", "cosh", "fmod", "hypot", "isnan", "log10", "sinh", "tan")},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in ("cos", "cosh", "sin", "sinh", "tan", "tan2", "tanh")},
+    "exp10": partial(np.power, 10.0),
+}
 BUILTINS: dict[str, Semantics] = {
+    **{f"tirx.{name}": partial(rounded_once, function) for name, function in _FUNCTIONS.items()},
     "prim.if_then_else": _if_then_else,
     "prim.likely": _first_argument,
     "tirx.address_of": _address_of,
