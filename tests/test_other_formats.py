@@ -292,3 +292,21 @@ def test_a_library_function_builds_in_16_bits():
 def test_a_function_that_amd_lacks_is_named():
     with pytest.raises(carver.Unsupported, match="has no atan"):
         carver.compile(dense(tirx.atan, np.arctan).func, "mi300x")
+
+
+@pytest.mark.parametrize("target", ["a100", "mi300x"])
+def test_explain_tells_of_constants_and_blames_no_other_decoder(target):
+    assert "name its buffers in `constants`" in (text := carver.explain(q5_0(rounded=True).func, target))
+    assert "only one operand" not in text
+
+
+def test_explain_does_not_call_aligned_codes_unaligned():
+    assert "does not lie" not in carver.explain(linear(int4, WEIGHTS, Q=NIBBLES, S=SCALES).func, "mi300x")
+
+
+def test_explain_says_why_a_zero_point_in_the_sum_has_no_integer_instruction():
+    def term(a, q, i, j, r):
+        return i32(a[i, r]) * (i32(q[j, r]) - 3)
+
+    case = product(term, np.zeros((M, N)), A=TOKEN_BYTES, Q=BYTES)
+    assert "fit int8 or uint8" in carver.explain(case.func, "h100")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from carver._config import SCALAR, Config, TensorConfig, config_of
-from carver._staging import STAGINGS, is_float32, operand_of, prepass_obstacle, software_scales
+from carver._staging import DECODED, STAGINGS, is_float32, operand_of, prepass_obstacle, software_scales
 from carver._violations import instruction_violations
 from carver.hint import Hint
 from carver.intrinsics.catalogue import SERIES, Instruction
@@ -48,6 +48,11 @@ def obstacles(problem: Problem, target: Target) -> Iterator[str]:
             nearest[key] = reasons
     # What a wider instruction lacks is beside the point if a narrower one serves.
     served = min((_kind(row)[1] for row in usable), default=32)
+    if not usable and not problem.b.narrow and all("int" in side.dtype for side in (problem.a, problem.b)):
+        yield (
+            "integer instructions need the values of each operand to fit int8 or uint8, and their sum 32 bits; "
+            "take any zero point out of the sum, and correct for it in the epilogue"
+        )
     if target.kind == "rocm" and problem.a.narrow and problem.b.narrow and not any(bits == 8 for _, bits, _ in nearest):
         widened = ", so both are widened exactly" * (served == 16)
         yield f"{target.name} has no instruction for {problem.a.narrow.element} x {problem.b.narrow.element}{widened}"
@@ -98,11 +103,18 @@ def _why_computed(config: Config | TensorConfig, operand: str) -> str:
     side = operand_of(config.problem, operand)
     if side.layout == "computed" and not side.format and not side.narrow:
         return ": no decoder is exact for its expression"
-    if operand == "b" and ((side.format and config.instruction.bits == 16) or (side.narrow and side.narrow.nibbles)):
+    is_decoded = (side.format and config.instruction.bits == 16) or (side.narrow and side.narrow.nibbles)
+    if operand == "b" and is_decoded and config.stagings["a"] in DECODED:
         return ": only one operand can be decoded in registers"
+    # A transposed hint may put the only codes in the tokens' place.
+    is_weights = operand == "a" or bool(side.format and not config.problem.b.format)
+    remedy = "; name its buffers in `constants` to have it repacked" * (is_weights and not side.constant)
+    if is_decoded and (
+        side.narrow.row_bytes if side.narrow and config.instruction.bits < 16 else side.layout == "k_major"
+    ):
+        return f": this kernel cannot decode its codes where they lie{remedy}"
     if operand == "b" and (reason := prepass_obstacle(config.problem, config.instruction)):
-        return f": it does not lie along k in 16-byte-aligned rows, and has no prepass because {reason}"
-    remedy = "; name its buffers in `constants` to have it repacked" * (operand == "a" and not side.constant)
+        return f": it does not lie along k in 16-byte-aligned rows, and has no prepass because {reason}{remedy}"
     return f": it does not lie along k in 16-byte-aligned rows of a type that can be read in place{remedy}"
 
 
