@@ -117,8 +117,7 @@ class _Loader:
             shared = made.get(_swap.tie_of(old))
             if shared is not None and names[0] not in swapped and f"{names[0]}.weight" not in self._tensors:
                 swaps.append(_swap.Swap(names, _swap.successor(old, shared, old.bias), _device_of(old)))
-                swapped.update(names)
-        values, missing = self._others(swapped)
+        values, missing = self._others({name: swap.layer for swap in swaps for name in swap.names})
         self._check_the_rest(missing, strict)
         return swaps, values
 
@@ -151,13 +150,17 @@ class _Loader:
             return _swap.Swap(names, _swap.successor(old, first if _same(first, weight) else weight, bias), device)
         return None
 
-    def _others(self, swapped: set[str]) -> tuple[dict[Tensor, tuple[list[str], Tensor]], list[str]]:
+    def _others(self, swapped: dict[str, Linear]) -> tuple[dict[Tensor, tuple[list[str], Tensor]], list[str]]:
         """Return the values of the tensors that are not quantized, and the names of those that have none."""
         places: dict[Tensor, list[str]] = {}
         missing = []
-        for prefix, module in _swap.modules_of(self._model).items():
-            if isinstance(module, QuantizedWeight):
-                missing += [prefix] * (prefix.rpartition(".")[0] not in swapped)
+        gone = set()  # the modules within a layer that is swapped
+        for prefix, old in _swap.modules_of(self._model).items():
+            if prefix and ((parent := prefix.rpartition(".")[0]) in swapped or parent in gone):
+                gone.add(prefix)
+                continue
+            if isinstance(module := swapped.get(prefix, old), QuantizedWeight):
+                missing.append(prefix)
                 continue
             for own, tensor in (*module._parameters.items(), *module._buffers.items()):
                 name = f"{prefix}.{own}".removeprefix(".")
@@ -165,7 +168,7 @@ class _Loader:
                     self._taken.add(name)
                     if tensor is not None and tensor.is_meta:
                         raise InvalidArgument(f"no checkpoint has the meta buffer {name}; use from_pretrained")
-                elif tensor is not None and not (own == "weight" and prefix in swapped):
+                elif tensor is not None:
                     places.setdefault(tensor, []).append(name)
         values = {}
         for tensor, names in places.items():

@@ -8,6 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from carver._progress import with_progress
 from carver.errors import InvalidArgument, Unsupported, _nearest
@@ -66,11 +69,29 @@ def linear_layers(model: nn.Module) -> dict[nn.Module, list[str]]:
     """Return the float layers that can be swapped, each with all its names."""
     layers: dict[nn.Module, list[str]] = {}
     for name, module in modules_of(model).items():
-        # nn.MultiheadAttention has one of the second kind, and reads its weight.
-        plain = type(module).forward is nn.Linear.forward and not isinstance(module, NonDynamicallyQuantizableLinear)
-        if (plain or is_transposed(module)) and not nn.parameter.is_lazy(module.weight) and module.weight.numel():
+        if _is_plain(module) and not nn.parameter.is_lazy(module.weight) and module.weight.numel():
             layers.setdefault(module, []).append(name)
+    for layer in layers:
+        _refresh(layer)
     return layers
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """Whether it only multiplies, and holds only its weight, its bias and what they are computed from."""
+    # nn.MultiheadAttention has one of the second kind, and reads its weight.
+    is_linear = type(module).forward is nn.Linear.forward and not isinstance(module, NonDynamicallyQuantizableLinear)
+    is_patched = "forward" in module.__dict__ and not hasattr(module, "_hf_hook")  # accelerate's only moves tensors.
+    held = (*module._parameters, *module._buffers, *module._modules)
+    holds_more = not all(name.startswith(("weight", "bias", "parametrizations")) for name in held)
+    return (is_linear or is_transposed(module)) and not is_patched and not holds_more
+
+
+def _refresh(layer: nn.Module) -> None:
+    """These hooks compute the weight or the bias before each call, so the attribute may be out of date."""
+    for hook in layer._forward_pre_hooks.values():
+        if isinstance(hook, BasePruningMethod | SpectralNorm | WeightNorm):
+            with torch.no_grad():
+                hook(layer, ())
 
 
 def modules_of(model: nn.Module) -> dict[str, nn.Module]:

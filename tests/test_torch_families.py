@@ -1,0 +1,48 @@
+"""Models of other families than Llama's, and layers that are not quite plain. torch's float model is the reference."""
+
+import pytest
+import torch
+from checkpoints import tokens
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+from carver.torch import Linear, load, quantize
+
+X = tokens(3, 64, dtype=torch.float32)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def assert_near(actual, wanted):
+    """Within what rounding to int8 explains."""
+    assert (actual - wanted).norm() < 0.02 * wanted.norm()
+
+
+COMPUTED = {
+    "weight_norm": nn.utils.weight_norm,
+    "spectral_norm": nn.utils.spectral_norm,
+    "pruned weight": lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+    "pruned bias": lambda layer: prune.l1_unstructured(layer, "bias", 0.5),
+    "parametrized": parametrizations.weight_norm,
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*:FutureWarning")
+@pytest.mark.parametrize("kind", COMPUTED)
+def test_a_computed_weight_is_rounded_as_it_is_now_and_loads_back(kind):
+    trained, model, fresh = (nn.Sequential(COMPUTED[kind](nn.Linear(64, 16))).eval() for _ in range(3))
+    model.load_state_dict(trained.state_dict())
+    assert_near(quantize(model, "int8")(X), trained(X))
+    assert torch.equal(load(fresh, model.state_dict())(X), model(X))
+
+
+def test_a_layer_with_a_forward_or_tensors_of_its_own_stays():
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(3)))
+    model[0].forward = lambda x: nn.Linear.forward(model[0], x) + model[1].shift
+    model[1].shift = nn.Parameter(torch.ones(64))
+    wanted = model(X)
+    assert_near(quantize(model, "int8")(X), wanted)
+    assert [type(layer) for layer in model] == [nn.Linear, nn.Linear, Linear]
