@@ -4,8 +4,10 @@ import pytest
 import torch
 from checkpoints import tokens
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.utils import parametrizations, prune
 
+import carver
 from carver.torch import Linear, load, quantize
 
 X = tokens(3, 64, dtype=torch.float32)
@@ -46,3 +48,12 @@ def test_a_layer_with_a_forward_or_tensors_of_its_own_stays():
     wanted = model(X)
     assert_near(quantize(model, "int8")(X), wanted)
     assert [type(layer) for layer in model] == [nn.Linear, nn.Linear, Linear]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script:DeprecationWarning")  # within forward mode
+def test_forward_mode_is_refused_and_not_given_a_tangent_of_zero():
+    layer = quantize(nn.Linear(64, 8))
+    with pytest.raises(carver.Unsupported, match="forward-mode"):
+        torch.func.jvp(layer, (X,), (X,))
+    with forward_ad.dual_level(), pytest.raises(carver.Unsupported, match="forward-mode"):
+        layer(forward_ad.make_dual(X, X))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
@@ -107,6 +108,7 @@ def _directly(layer: dict[str, Any], x: Any) -> Tensor | None:
         or ((x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled())
         or _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
         or _get_tracing_state()
     ):
         return None

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from carver import _api
 from carver.errors import InvalidArgument, Unsupported
@@ -27,7 +28,14 @@ def emulate(target: Any = "h100") -> Iterator[None]:
         _emulated.reset(token)
 
 
+def _refuse_forward_mode() -> None:
+    """torch would give the operator's result a tangent of zero, and no error."""
+    if forward_ad._current_level >= 0:
+        raise Unsupported("a quantized layer has no forward-mode derivative, as jvp and jacfwd need; use backward()")
+
+
 def _run(x: Tensor, weights: list[Tensor], bias: Tensor | None, key: str) -> Tensor:
+    _refuse_forward_mode()
     product, device = product_of(key), weights[0].device
     if _launch.is_gpu(x.device):
         if device == x.device and (launcher := _launch.on_gpu.get((key, device))):
@@ -46,6 +54,7 @@ def _run(x: Tensor, weights: list[Tensor], bias: Tensor | None, key: str) -> Ten
 
 
 def _traced(x: Tensor, weights: list[Tensor], bias: Tensor | None, key: str) -> Tensor:
+    _refuse_forward_mode()
     _launch.check_input(product := product_of(key), x, weights[0].device)
     return x.new_empty((*x.shape[:-1], product.n))
 
