@@ -57,3 +57,29 @@ def test_forward_mode_is_refused_and_not_given_a_tangent_of_zero():
         torch.func.jvp(layer, (X,), (X,))
     with forward_ad.dual_level(), pytest.raises(carver.Unsupported, match="forward-mode"):
         layer(forward_ad.make_dual(X, X))
+
+
+def test_a_cast_of_the_weight_leaves_the_layer_as_it_was():
+    layer = quantize(nn.Linear(64, 8).half())
+    before = layer(X.half())
+    assert layer.weight.float().dequantize().dtype == torch.float32
+    assert layer.weight.to("meta").device.type == "meta"
+    assert torch.equal(layer(X.half()), before)
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda layer: layer.weight.T,
+        lambda layer: 2 * layer.weight,
+        lambda layer: layer.weight[0],
+        lambda layer: setattr(layer, "weight", nn.Parameter(torch.ones(8, 64))),
+        lambda layer: layer(X.to_sparse()),
+    ],
+)
+def test_what_only_a_float_layer_can_do_is_refused(misuse):
+    layer = quantize(dense := nn.Linear(64, 8), "int8")
+    with pytest.raises(carver.CarverError, match="tensor"):
+        misuse(layer)
+    assert not hasattr(layer.weight, "data")
+    assert_near(layer(X), dense(X))

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
-from carver.errors import InvalidArgument
+from carver.errors import InvalidArgument, Unsupported
 from carver.problem import _LARGEST_EXTENT
 from carver.torch import _operator
 from carver.torch._formats import FLOATS, WeightFormat, expect, resolve
@@ -57,6 +57,11 @@ class Linear(nn.Module):
         (self.out_features, self.in_features), self.weight = weight.shape, weight
         self.register_parameter("bias", bias)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and not isinstance(value, QuantizedWeight):
+            raise Unsupported("a quantized layer cannot take a tensor as its weight; set or tie it before you quantize")
+        super().__setattr__(name, value)
+
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         """With no hook to run, nn.Module's own way to `forward` would add a quarter to Python's time in a call."""
         if (
@@ -76,6 +81,8 @@ class Linear(nn.Module):
         weight, bias = self.weight, self.bias
         if not isinstance(input, Tensor | torch.fx.Proxy):
             raise InvalidArgument(f"the input must be a torch tensor, got {type(input).__name__}")
+        if isinstance(input, Tensor) and (input.is_nested or input.layout != torch.strided):
+            raise InvalidArgument("the input is nested or sparse, and must be a dense tensor")
         if isinstance(input, Tensor) and input.dtype != weight.dtype and _autocasts(input):
             input = input.to(weight.dtype)
         return _operator.linear(input, list(weight._buffers.values()), bias, weight._key)

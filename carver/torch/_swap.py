@@ -125,9 +125,9 @@ def install(model: nn.Module, swaps: list[Swap]) -> nn.Module:
         swap.layer.weight._family = family
     for swap in firsts.values():
         with naming(swap.names[0]):
-            swap.layer.weight.to(swap.device)
+            nn.Module.to(swap.layer.weight, swap.device)
     for names, layer, device in swaps:
-        layer.requires_grad_(False).weight.to(device)
+        nn.Module.to(layer.requires_grad_(False).weight, device)
         for name in names:
             if not name:
                 return layer

@@ -1,5 +1,6 @@
 """A layer's quantized weights. The portable tensors stay on the host, and a GPU has only what its kernel reads."""
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -15,6 +16,21 @@ from carver.torch._product import Product, Stored, dequantize, key_of
 
 class StateError(InvalidArgument, RuntimeError):
     """Callers of `load_state_dict` catch RuntimeError."""
+
+
+class _NoSuchAttribute(Unsupported, AttributeError):
+    """`hasattr` catches AttributeError."""
+
+
+def _no_tensor(use: str) -> str:
+    return (
+        f"{use} a quantized layer's weight, which is no tensor; "
+        "call the layer, take weight.dequantize(), or leave the layer out with skip=[...]"
+    )
+
+
+def _on_a_copy(method: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *arguments, **named: method(copy.copy(self), *arguments, **named)
 
 
 class QuantizedWeight(nn.Module):
@@ -47,10 +63,23 @@ class QuantizedWeight(nn.Module):
     @classmethod
     def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
         """torch's own layers also take this as the sign to call a sublayer, and not to read its weights."""
-        raise Unsupported(
-            f"{getattr(function, '__name__', function)} was given a quantized layer's weight, which is no tensor; "
-            "call the layer, take weight.dequantize(), or leave the layer out with skip=[...]"
-        )
+        raise Unsupported(_no_tensor(f"{getattr(function, '__name__', function)} was given"))
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and hasattr(Tensor, name) and name not in ("dtype", "device", "shape"):
+            raise _NoSuchAttribute(_no_tensor(f".{name} was asked of"))
+        return super().__getattr__(name)
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise Unsupported(_no_tensor("an operator was applied to"))
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __neg__ = __getitem__ = _refuse
+    __iter__ = None  # Or Python would iterate with `__getitem__`.
+
+    # Code that is written for a tensor, such as `layer.weight.float()`, must not change the layer.
+    to, type, cpu, cuda = map(_on_a_copy, (nn.Module.to, nn.Module.type, nn.Module.cpu, nn.Module.cuda))
+    half, bfloat16 = map(_on_a_copy, (nn.Module.half, nn.Module.bfloat16))
+    float, double = map(_on_a_copy, (nn.Module.float, nn.Module.double))
 
     def _place(self, product: Product, stored: list[Tensor], device: torch.device, *, reuse: bool = False) -> None:
         """With `reuse` the GPU's arrays keep their addresses, which captured graphs hold."""
