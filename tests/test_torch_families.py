@@ -3,6 +3,7 @@
 import pytest
 import torch
 from checkpoints import tokens
+from safetensors.torch import save_model
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.utils import parametrizations, prune
@@ -83,3 +84,29 @@ def test_what_only_a_float_layer_can_do_is_refused(misuse):
         misuse(layer)
     assert not hasattr(layer.weight, "data")
     assert_near(layer(X), dense(X))
+
+
+def pair(tied=False):
+    model = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 64))
+    model[2].weight = model[0 if tied else 2].weight
+    return model
+
+
+def test_tied_layers_go_through_safetensors_save_model(tmp_path):
+    save_model(model := quantize(pair(tied=True)), tmp_path / "model.safetensors")
+    assert torch.equal(load(pair(tied=True), tmp_path)(X), model(X))
+
+
+def test_a_model_that_was_made_in_inference_mode_loads():
+    with torch.inference_mode():
+        model = pair()
+    load(model, (source := quantize(pair())).state_dict())
+    with torch.no_grad():
+        assert torch.equal(model(X), source(X))
+
+
+def test_float_weights_are_not_passed_over_for_a_quantized_layer():
+    before = (model := quantize(pair()))(X)
+    with pytest.raises(carver.InvalidArgument, match="0: its weight is stored as floats"):
+        load(model, pair().state_dict(), strict=False)
+    assert torch.equal(model(X), before)

@@ -137,6 +137,8 @@ class _Loader:
                 format = _state.format_in(tensors.pop(_state.RECORD), n, k, known)
             elif any(map(source.has, _layouts.SIGNS)):
                 format, tensors = self._method.convert(source, "Conv1D" if _swap.is_transposed(old) else "Linear")
+            elif isinstance(old, Linear) and source.has("weight"):
+                raise InvalidArgument("its weight is stored as floats and it is quantized; load before you quantize")
             else:
                 continue
             bias, device = old.bias, _device_of(old)
@@ -216,7 +218,8 @@ def _some(names: list[str]) -> str:
 
 def _assign(model: nn.Module, target: Tensor, names: list[str], value: Tensor) -> None:
     if not target.is_meta:
-        target.copy_(value)
+        with torch.inference_mode():  # A model that was made in this mode can be written only in it.
+            target.copy_(value)
         return
     value = value.to("cpu", target.dtype, copy=True)
     value = nn.Parameter(value, target.requires_grad) if isinstance(target, nn.Parameter) else value

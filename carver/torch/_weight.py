@@ -95,6 +95,8 @@ class QuantizedWeight(nn.Module):
             launcher, arrays = _launch.load_on_gpu(product, stored, device, self._family, into)
         self._product, self._stored, self._key, self._launcher = product, stored, key, launcher
         self.dtype, self.device = product.dtype, device
+        # It is one tensor for all tied layers, so that safetensors drops it along with their other tensors.
+        self._record = _state.record_of(product.format, product.n, product.k)
         self._buffers.clear()
         for i, array in enumerate(arrays):
             self.register_buffer(f"_array{i}", array, persistent=False)
@@ -118,7 +120,7 @@ class QuantizedWeight(nn.Module):
         self._place(self._product, [tensor.cpu() for tensor in self._stored], state["device"].device)
 
     def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
-        destination[prefix + _state.RECORD] = _state.record_of(self.format, *self.shape)
+        destination[prefix + _state.RECORD] = self._record.detach()
         for place, tensor in zip(self._product.tensors, self._stored, strict=True):
             destination[prefix + place.name] = tensor.detach()
 
