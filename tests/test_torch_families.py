@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from checkpoints import tokens
-from safetensors.torch import save_model
+from checkpoints import gptq, tokens
+from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.utils import parametrizations, prune
 
 import carver
-from carver.torch import Linear, load, quantize
+from carver.torch import Linear, from_pretrained, load, quantize
 
 X = tokens(3, 64, dtype=torch.float32)
 
@@ -110,3 +110,74 @@ def test_float_weights_are_not_passed_over_for_a_quantized_layer():
     with pytest.raises(carver.InvalidArgument, match="0: its weight is stored as floats"):
         load(model, pair().state_dict(), strict=False)
     assert torch.equal(model(X), before)
+
+
+SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+SEQUENCES = {"decoder_layers": 1, "decoder_attention_heads": 2, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+FAMILIES = {
+    "gpt_neox": ("CausalLM", {}),
+    "mixtral": ("CausalLM", {"num_key_value_heads": 2, "num_local_experts": 11}),
+    "nomic_bert": ("MaskedLM", {}),
+    "marian": ("Seq2SeqLM", {**SEQUENCES, "decoder_vocab_size": 64, "pad_token_id": 0, "decoder_start_token_id": 0}),
+    "t5": ("Seq2SeqLM", {"d_ff": 64, "num_decoder_layers": 1}),
+}
+
+
+def small(family):
+    import transformers
+
+    task, options = FAMILIES[family]
+    config = transformers.AutoConfig.for_model(family, **SIZES, **options)
+    return getattr(transformers, f"AutoModelFor{task}").from_config(config, dtype=torch.float32).eval()
+
+
+@torch.no_grad()
+def logits(model):
+    ids = torch.tensor([[1, 5, 9, 3]])
+    return model(ids, **({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})).logits
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "mixtral", "nomic_bert", "marian"])
+def test_what_save_pretrained_writes_loads_back(tmp_path, family):
+    wanted = logits(model := small(family))
+    quantize(model, "int8").save_pretrained(tmp_path)
+    assert_near(logits(from_pretrained(tmp_path, dtype=torch.float32)), wanted)
+
+
+def with_gptq(folder, model, name, stored_name, prefix=""):
+    """Save the model as transformers does, with one layer in GPTQ's layout, and return the config."""
+    layer = gptq(*(weight := model.get_submodule(name).weight).shape)
+    weight.data = layer.weights.float()
+    model.save_pretrained(folder)
+    tensors = load_file(file := folder / "model.safetensors") | layer.under(stored_name)
+    del tensors[f"{stored_name}.weight"]
+    save_file({key.removeprefix(prefix): tensor.clone() for key, tensor in tensors.items()}, file)
+    return layer.config
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "stored_name", "prefix"),
+    [
+        ("gpt_neox", "lm_head", "embed_out", ""),
+        ("mixtral", "model.layers.0.self_attn.o_proj", "model.layers.0.self_attn.o_proj", "model."),
+    ],
+)
+def test_a_checkpoint_has_the_names_that_transformers_saves(tmp_path, family, name, stored_name, prefix):
+    config = with_gptq(tmp_path, model := small(family), name, stored_name, prefix)
+    torch.testing.assert_close(logits(load(small(family), tmp_path, config=config)), logits(model))
+
+
+def test_quantized_experts_that_transformers_would_stack_are_refused():
+    layer = gptq(64, 32)
+    with pytest.raises(carver.Unsupported, match=r"experts\.0\.w1 is quantized"):
+        load(small("mixtral"), layer.under("model.layers.0.block_sparse_moe.experts.0.w1"), config=layer.config)
+
+
+def test_what_transformers_keeps_in_float32_stays_so(tmp_path):
+    (dense := small("t5")).save_pretrained(tmp_path)
+    model = quantize(type(dense).from_pretrained(tmp_path, dtype=torch.float16), "int8")
+    assert_near(logits(model), logits(dense))
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(from_pretrained(tmp_path)), logits(model))
+    with pytest.raises(carver.InvalidArgument, match="dtype must be"):
+        from_pretrained(tmp_path, dtype="auto")

@@ -14,8 +14,8 @@ from carver._environment import require_package
 from carver._json import Node
 from carver._progress import with_progress
 from carver.errors import InvalidArgument, Unsupported, _nearest
-from carver.torch import _checkpoint, _layouts, _state, _swap
-from carver.torch._formats import FLOATS, WeightFormat, expect
+from carver.torch import _checkpoint, _layouts, _state, _swap, _transformers
+from carver.torch._formats import FLOATS, WeightFormat, expect, name_of
 from carver.torch._linear import Linear
 from carver.torch._weight import QuantizedWeight
 
@@ -53,6 +53,8 @@ def from_pretrained(
 
     `name` is a folder, or a repository on the Hugging Face Hub. `dtype` defaults to the config's, or else float16.
     """
+    if dtype not in (None, *FLOATS, *map(name_of, FLOATS)):
+        raise InvalidArgument(f"dtype must be None, torch.float16, torch.bfloat16 or a wider float, got {dtype!r}")
     require_package("transformers", "from_pretrained")
     import transformers
     from huggingface_hub import snapshot_download
@@ -86,6 +88,9 @@ def _compute_buffers(model: Any) -> None:
             if (buffer := module._buffers.get(name)) is not None:
                 module._buffers[name] = torch.zeros_like(buffer, device="cpu")
         module._is_hf_initialized = False
+    for name in model._keys_to_ignore_on_save or ():  # parameters of that kind, such as Marian's sinusoids
+        if (parameter := dict(model.named_parameters()).get(name)) is not None:
+            _assign(model, parameter, [name], torch.zeros_like(parameter, device="cpu"))
     model.initialize_weights()
 
 
@@ -93,6 +98,11 @@ class _Loader:
     def __init__(
         self, model: nn.Module, tensors: Mapping[str, Tensor], config: Node | None, formats: list[WeightFormat]
     ) -> None:
+        self._layers = _swap.linear_layers(model)
+        for name, module in _swap.modules_of(model).items():
+            if isinstance(module, Linear):
+                self._layers.setdefault(module, []).append(name)
+        tensors = _transformers.as_in_the_model(model, tensors, {x for names in self._layers.values() for x in names})
         self._model, self._tensors, self._config, self._formats = model, tensors, config, formats
         self._taken: set[str] = set()
         self._children: dict[str, list[str]] = {}
@@ -102,11 +112,7 @@ class _Loader:
 
     def read(self, strict: bool) -> tuple[list[_swap.Swap], dict[Tensor, tuple[list[str], Tensor]]]:
         """Return the new layers, and for each of the model's other tensors its names and its value."""
-        layers = _swap.linear_layers(self._model)
-        for name, module in _swap.modules_of(self._model).items():
-            if isinstance(module, Linear):
-                layers.setdefault(module, []).append(name)
-        swaps, made = [], dict[Any, QuantizedWeight]()
+        layers, swaps, made = self._layers, [], dict[Any, QuantizedWeight]()
         for old, names in with_progress(layers.items(), len(layers), "layers"):
             with _swap.naming(names[0]):
                 if (swap := self._layer(old, names, made)) is not None:
@@ -190,6 +196,7 @@ class _Loader:
         return values, missing
 
     def _check_the_rest(self, missing: list[str], strict: bool) -> None:
+        missing = [x for x in missing if x not in (getattr(self._model, "_keys_to_ignore_on_save", None) or ())]
         patterns = [_UNNEEDED, *(getattr(self._model, "_keys_to_ignore_on_load_unexpected", None) or ())]
         unused = [x for x in self._tensors if x not in self._taken and not any(re.search(p, x) for p in patterns)]
         if len(unused) == len(self._tensors) or (strict and (missing or unused)):
@@ -221,7 +228,9 @@ def _assign(model: nn.Module, target: Tensor, names: list[str], value: Tensor) -
         with torch.inference_mode():  # A model that was made in this mode can be written only in it.
             target.copy_(value)
         return
-    value = value.to("cpu", target.dtype, copy=True)
+    is_bias = isinstance(model.get_submodule(names[0].rpartition(".")[0]), Linear)  # It has its layer's type.
+    is_wide = not is_bias and _transformers.stays_in_float32(model, names[0], target.dtype)
+    value = value.to("cpu", torch.float32 if is_wide else target.dtype, copy=True)
     value = nn.Parameter(value, target.requires_grad) if isinstance(target, nn.Parameter) else value
     for parent, _, own in (name.rpartition(".") for name in names):
         setattr(model.get_submodule(parent), own, value)

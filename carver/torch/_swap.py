@@ -14,6 +14,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from carver._progress import with_progress
 from carver.errors import InvalidArgument, Unsupported, _nearest
+from carver.torch import _transformers
 from carver.torch._formats import WeightFormat, resolve
 from carver.torch._linear import Linear
 from carver.torch._weight import QuantizedWeight
@@ -43,7 +44,7 @@ def _rounded(model: nn.Module, chosen: WeightFormat, skip: Iterable[str]) -> lis
     layers = linear_layers(model)
     if chosen.quantize is None:
         raise InvalidArgument(f"the format {chosen.name!r} has no quantize function; give it one")
-    layers = _without(layers, skip)
+    layers = {old: names for old, names in _without(layers, skip).items() if not _is_kept_wide(model, old, names[0])}
     others = (module for module in model.modules() if module not in layers)
     kept = {id(parameter) for module in others for parameter in module.parameters(recurse=False)}
     layers = {layer: names for layer, names in layers.items() if tie_of(layer)[0] not in kept}
@@ -63,6 +64,12 @@ def _rounded(model: nn.Module, chosen: WeightFormat, skip: Iterable[str]) -> lis
                 made[source] = QuantizedWeight(chosen, tensors, n, k, matrix.dtype, old.bias is not None)
         swaps.append(Swap(names, successor(old, made[source], old.bias), matrix.device))
     return swaps
+
+
+def _is_kept_wide(model: nn.Module, layer: nn.Module, name: str) -> bool:
+    """Its parent casts the input to float32, which no kernel takes, and only if the weight is a tensor."""
+    dtype = next(model.parameters(), layer.weight).dtype
+    return layer.weight.dtype == torch.float32 and _transformers.stays_in_float32(model, f"{name}.weight", dtype)
 
 
 def linear_layers(model: nn.Module) -> dict[nn.Module, list[str]]:
@@ -133,6 +140,7 @@ def install(model: nn.Module, swaps: list[Swap]) -> nn.Module:
                 return layer
             parent, _, own = name.rpartition(".")
             setattr(model.get_submodule(parent), own, layer)
+    _transformers.keep_names_when_saved(model)
     return model
 
 
