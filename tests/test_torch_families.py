@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from checkpoints import gptq, tokens
+from checkpoints import fp4, gptq, tokens
 from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 from torch.autograd import forward_ad
@@ -181,3 +181,16 @@ def test_what_transformers_keeps_in_float32_stays_so(tmp_path):
     assert torch.equal(logits(from_pretrained(tmp_path)), logits(model))
     with pytest.raises(carver.InvalidArgument, match="dtype must be"):
         from_pretrained(tmp_path, dtype="auto")
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("weight_global_scale", torch.Tensor.bool, "must be float16"),
+        ("weight_packed", torch.Tensor.to_sparse, "sparse"),
+    ],
+)
+def test_a_tensor_of_the_wrong_kind_is_refused(name, damage, message):
+    layer = fp4(8, 64, 16)
+    with pytest.raises(carver.InvalidArgument, match=message):
+        load(nn.Linear(64, 8, False), layer.tensors | {name: damage(layer.tensors[name])}, config=layer.config)

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from carver._environment import require_package
@@ -46,6 +47,8 @@ def opened(checkpoint: Any, config: Any) -> Iterator[tuple[Mapping[str, Tensor],
         for name, tensor in checkpoint.items():
             if not isinstance(name, str) or not isinstance(tensor, Tensor) or tensor.is_meta:
                 raise InvalidArgument(f"a checkpoint maps names to tensors with values, and {name!r} is {tensor!r:.60}")
+            if tensor.layout != torch.strided:
+                raise InvalidArgument(f"{name} is sparse, and a checkpoint's tensors must be dense")
         yield checkpoint, _given(config)
         return
     if not isinstance(checkpoint, str | os.PathLike):

@@ -164,7 +164,8 @@ def _floats(source: Source, storage: _Storage, name: str) -> Converted:
     if storage.scale == E4M3:
         if (divisor := source.take("weight_global_scale")).numel() != 1:
             raise InvalidArgument(f"weight_global_scale must be one number, and its shape is {list(divisor.shape)}")
-        tensors["factor"], dtypes = 1 / divisor.float().reshape(1), (torch.float8_e4m3fn,)
+        divisor = expect("weight_global_scale", divisor.reshape(1), (1,), *FLOATS)
+        tensors["factor"], dtypes = 1 / divisor.float(), (torch.float8_e4m3fn,)
     elif storage.element == FP4 or (storage.group and scales.itemsize == 1):
         scales = scales.view(torch.uint8) if scales.dtype == torch.float8_e8m0fnu else scales
         storage, dtypes = replace(storage, scale=E8M0), (torch.uint8,)
