@@ -94,9 +94,10 @@ class Fusion:
         if not sizes:
             return func
         parameters = list(filter(tirx.is_buffer_var, func.params))
+        # `FuseTIR` refuses two readers of a value if only one has a layout, and those of `LegalizeOps` have none.
         buffers = {
-            buffer: tirx.decl_buffer([substitute(size, sizes) for size in buffer.shape], dtype_of(buffer), buffer.name)
-            for buffer in (*parameters, *written_by([func.body]))
+            x: tirx.decl_buffer([substitute(size, sizes) for size in x.shape], dtype_of(x), x.name, layout=None)
+            for x in (*parameters, *written_by([func.body]))
         }
         body = substitute(substitute(tirx.stmt_seq(*statements_of(func)), buffers), sizes)
         return tirx.PrimFunc([buffers[parameter] for parameter in parameters], body)
