@@ -14,6 +14,7 @@ from carver.relax._assumptions import suits
 from carver.relax._attention import legalize_attention
 from carver.relax._axes import misdescriptions, with_true_axes
 from carver.relax._repairs import after_rules, before_rules
+from carver.relax._upstream import definition
 from carver.schedules.codegen import for_codegen, identifier
 from carver.targets import Target
 
@@ -26,7 +27,15 @@ _STATIC_SHARED_BYTES = 48 * 1024  # CUDA gives more only to a buffer that is all
 def legalize() -> tvm.transform.Pass:
     """Return `LegalizeOps`, but with a `dequantize` that keeps the fractions of 8-bit floats: TVM's casts to int32."""
     attentions = dict.fromkeys(("relax.nn.attention", "relax.nn.attention_bias"), legalize_attention)
-    return relax.transform.LegalizeOps({"relax.dequantize": _dequantize, **attentions})
+    return relax.transform.LegalizeOps({"relax.dequantize": _dequantize, "relax.take": _take, **attentions})
+
+
+def _take(builder: relax.BlockBuilder, call: relax.Call) -> Expr:
+    """The importer of PyTorch's graphs writes `x[:, -1]` as a `take` at -1, which would read out of bounds."""
+    index, attributes = definition(builder, call.args[1])[0], call.attrs
+    if attributes.mode == "fast" and isinstance(index, tvm.ir.GenericConst) and (index.value.numpy() < 0).any():
+        call = relax.op.take(*call.args, attributes.axis, mode="wrap")
+    return call.op.get_attr("FLegalize")(builder, call)
 
 
 def _dequantize(builder: relax.BlockBuilder, call: relax.Call) -> Expr:
