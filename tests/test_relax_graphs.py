@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+import tvm_ffi
 from forms import integers, powers_of_two
-from graphs import check, is_repacked, module_of, run, scheduled
-from tvm import relax, tirx
+from graphs import check, is_repacked, module_of, run, scheduled, variables_for
+from tvm import relax, te, tirx
 from tvm.relax import op
 from tvm.relax.frontend import detach_params
 
@@ -28,6 +29,27 @@ def test_a_cast_of_any_number_of_tokens_that_is_also_the_residual():
 
     x = relax.Var("x", relax.TensorType((tirx.Var("tokens", "int64"), K), "float16"))
     check(module_of(body, [x], [CODES, SCALES]), [X], [CODES, SCALES], X + X @ WEIGHT.T, "emulator", kernels=["f16"])
+
+
+def test_a_dequantize_is_not_moved_past_a_call_that_overwrites_its_scales():
+    tvm_ffi.register_global_func("graphs.clear", lambda x: x.copyfrom(np.zeros_like(SCALES)), override=True)
+    builder, (x, codes, scales) = relax.BlockBuilder(), variables_for([X, CODES, SCALES])
+    with builder.function("main", [x, codes, scales], pure=False):
+        weight = builder.emit(codes.astype("float16") * scales)
+        builder.emit(relax.Call(relax.ExternFunc("graphs.clear"), [scales], None, [relax.TupleType([])]))
+        builder.emit_func_output(builder.emit(op.linear(x, weight)))
+    np.testing.assert_array_equal(run(scheduled(builder.get()), [X, CODES, SCALES], []), X @ WEIGHT.T)
+
+
+def test_a_dequantize_in_an_earlier_dataflow_block():
+    builder, (x, codes, scales) = relax.BlockBuilder(), variables_for([X, CODES, SCALES])
+    with builder.function("main", [x, codes, scales]):
+        with builder.dataflow():
+            weight = builder.emit_output(codes.astype("float16") * op.max(scales))
+        builder.emit_func_output(builder.emit(op.linear(x, weight)))
+    mod = carver.relax.FuseDequantize()(relax.transform.LegalizeOps()(builder.get()))
+    relax.analysis.well_formed(mod)
+    assert any(name.name_hint.startswith("dequantize") for name in mod.get_global_vars())
 
 
 class Layer(torch.nn.Module):

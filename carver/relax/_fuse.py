@@ -14,6 +14,7 @@ from carver.analysis.match import Match, match
 from carver.analysis.operands import Source
 from carver.errors import Unsupported
 from carver.relax._calls import Site, rewrite_calls
+from carver.relax._effects import pinned_calls, with_sound_blocks
 from carver.relax._producers import Fusion, gathered
 from carver.relax._upstream import Upstream
 from carver.relax._weights import Weights
@@ -34,7 +35,10 @@ def FuseDequantize() -> tvm.transform.Pass:
 
     def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         fuser = _Fuser()
-        return rewrite_calls(rewrite_calls(mod, fuser.into_matmul), fuser.into_other_reader)
+        for change in (fuser.into_matmul, fuser.into_other_reader):
+            fuser.upstream.pinned = pinned_calls(mod)
+            mod = rewrite_calls(mod, change)
+        return with_sound_blocks(mod)
 
     return tvm.transform.module_pass(transform, opt_level=0, name="carver.FuseDequantize")
 

@@ -27,6 +27,7 @@ class Upstream:
 
     def __init__(self, is_matmul: Callable[[tirx.PrimFunc], bool]) -> None:
         self._is_matmul, self.is_elementwise = is_matmul, cache(_is_elementwise)
+        self.pinned: set[Expr] = set()  # calls that are never fused
         self._traces: dict[Expr | None, _Trace] = {}
 
     def producer(self, builder: relax.BlockBuilder, value: Expr) -> Site | None:
@@ -37,7 +38,7 @@ class Upstream:
             if last in self._traces:
                 continue
             site = site_of(builder.get(), last)
-            if site is None or not self.is_elementwise(site.func):
+            if site is None or last in self.pinned or not self.is_elementwise(site.func):
                 self._traces[last] = _Trace(last if site and self._is_matmul(site.func) else None)
                 continue
             sources = [definition(builder, argument)[0] for argument in site.arguments]
