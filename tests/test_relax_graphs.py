@@ -52,6 +52,29 @@ def test_a_dequantize_in_an_earlier_dataflow_block():
     assert any(name.name_hint.startswith("dequantize") for name in mod.get_global_vars())
 
 
+@pytest.mark.parametrize("tokens", [5, tirx.Var("tokens", "int32")], ids=["static", "symbolic"])
+def test_a_matmul_with_int32_sizes_beside_relaxs_operators(tokens):
+    a, b, r = te.placeholder((tokens, K), "float16"), te.placeholder((N, K), "float16"), te.reduce_axis((0, K))
+    matmul = te.create_prim_func([a, b, te.compute((tokens, N), lambda i, j: te.sum(a[i, r] * b[j, r], r))])
+
+    def body(builder, x, codes, scales):
+        callee = builder.add_func(matmul.without_attr("global_symbol"), "matmul")
+        return x + builder.emit(relax.call_tir(callee, [x, builder.emit(codes.astype("float16") * scales)], x.ty))
+
+    x = relax.Var("x", relax.TensorType((5 if isinstance(tokens, int) else tirx.Var("n", "int64"), K), "float16"))
+    mod = scheduled(module_of(body, [x], [CODES, SCALES]))
+    assert is_repacked(mod)
+    np.testing.assert_array_equal(run(mod, [X], [CODES, SCALES]), X + X @ WEIGHT.T)
+
+
+def test_a_weight_of_no_shape_is_refused():
+    builder, weight = relax.BlockBuilder(), relax.Var("w", relax.TensorType(ndim=2, dtype="int8"))
+    with builder.function("main", [weight], attrs={"num_input": 0}):
+        builder.emit_func_output(weight)
+    with pytest.raises(carver.Unsupported, match="the weight w of 'main' has a tensor of no shape"):
+        carver.relax.compile(builder.get(), "h100")
+
+
 class Layer(torch.nn.Module):
     def __init__(self, function, arrays):
         super().__init__()

@@ -10,11 +10,13 @@ from tvm.relax.backend import cuda, rocm
 from carver._api import resolve_target
 from carver._building import toolchain, tvm_target
 from carver.errors import InvalidArgument
+from carver.relax._buffers import fuse_tir
 from carver.relax._export import with_machine_code
 from carver.relax._fuse import FuseDequantize
 from carver.relax._lift import LiftRepack
 from carver.relax._schedule import ScheduleMatmul
 from carver.relax._stock import fold_constants, legalize, schedule_the_rest
+from carver.relax._weights import check_shapes
 from carver.targets import Target
 
 _STOCK = {"cuda": cuda.pipeline, "rocm": rocm.pipeline}
@@ -33,6 +35,7 @@ def compile(mod: tvm.IRModule, target: Any, *, tf32: bool = False) -> tvm.runtim
     for symbol in (symbol for symbol, count in symbols.items() if count > 1):
         remedy = 'make a PrimFunc private with func.without_attr("global_symbol")'
         raise InvalidArgument(f"several functions of the module have the global_symbol {symbol!r}; {remedy}")
+    check_shapes(mod)
     row = resolve_target(target)
     host = target.host if isinstance(target, tvm.target.Target) and target.host else "llvm"
     with tvm_target(row, host) as built_for, toolchain(row):
@@ -58,7 +61,7 @@ def scheduling(row: Target, target: tvm.target.Target, *, tf32: bool = False) ->
             transform.AnnotateTIROpPattern(),
             fold_constants(),
             transform.FuseOps(),
-            transform.FuseTIR(),
+            fuse_tir(),
             ScheduleMatmul(row, tf32=tf32),
             LiftRepack(),
             schedule_the_rest(row),

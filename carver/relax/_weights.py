@@ -6,6 +6,7 @@ import tvm
 from tvm import relax
 
 from carver._tir import Expr, constant
+from carver.errors import Unsupported
 
 TRANSFORM = "_transform_params"
 
@@ -46,6 +47,23 @@ class Weights:
 def _is_static(ty: Any) -> bool:
     shape = ty.shape if isinstance(ty, relax.TensorType) else None
     return isinstance(shape, relax.ShapeExpr) and None not in map(constant, shape.values)
+
+
+def check_shapes(mod: tvm.IRModule) -> None:
+    """TVM's `VMShapeLower` ends the process on a weight that has no shape."""
+
+    def lacks_a_shape(ty: Any) -> bool:
+        if isinstance(ty, relax.TupleType):
+            return any(map(lacks_a_shape, ty.fields))
+        return isinstance(ty, relax.TensorType) and ty.shape is None
+
+    for name, function in mod.functions_items():
+        if isinstance(function, relax.Function) and "num_input" in function.attrs:
+            for var in (var for var in Weights(function).parameters if lacks_a_shape(var.ty)):
+                raise Unsupported(
+                    f"the weight {var.name} of {name.name_hint!r} has a tensor of no shape, which TVM cannot build; "
+                    "give it one, with symbolic sizes if need be, or put it among the first num_input parameters"
+                )
 
 
 def weighted_functions(mod: tvm.IRModule) -> dict[str, relax.Function]:
