@@ -12,22 +12,24 @@ from tvm_ffi import serialization
 
 from carver import _tir
 from carver._tir import Buffer, Expr, Load, cast, constant
-from carver.formats import E4M3, E5M2
+from carver.errors import Unsupported
+from carver.formats import E4M3, E5M2, E8M0, FP4
 from carver.schedules import narrow_floats
 from carver.schedules.functions import with_known_functions
 from carver.targets import Target
 
+_NOT_IN_CUDA = re.compile(rf"(?!({E4M3}|{E5M2}|{E8M0})(x\d+)?$)float8")
 _OVERFLOWING = (tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift, tirx.BitwiseNot)
 
 
 def for_codegen(func: tirx.PrimFunc, target: Target, *, users_loops: bool = False) -> tirx.PrimFunc:
     """Return a copy with variables of its own, 64-bit offsets where they are needed, and nothing that is not C++.
 
-    Unless the GPU converts 8-bit floats, TVM would widen them in software, and get zero and the subnormals wrong.
+    Unless the GPU converts 8-bit floats, TVM would do so in software: it skips roundings and misreads subnormals.
     """
     func = _with_strides_as_tvm_binds_them(func)
     converts_fp8, body = "fp8" in target.features, with_known_functions(func.body, target)
-    body = narrow_floats.in_software(body) if target.kind == "rocm" else body
+    body = narrow_floats.in_software(body) if target.kind == "rocm" else _with_cudas_floats(body, converts_fp8)
     large = {parameter for parameter in func.params if tirx.is_buffer_var(parameter) and _may_pass_int32(parameter)}
 
     def change(node: Load | tirx.BufferStore | tirx.FloatImm | tirx.Cast) -> Expr | tirx.Stmt:
@@ -49,6 +51,22 @@ def for_codegen(func: tirx.PrimFunc, target: Target, *, users_loops: bool = Fals
     body = _tir.rewrite(body, (Load, tirx.BufferStore, tirx.FloatImm, tirx.Cast), change)
     body = _tir.rewrite(body, _OVERFLOWING, _wrapped) if target.kind == "cuda" else body
     return _with_plain_names(func.with_body(body), numbers)
+
+
+def _with_cudas_floats(body: tirx.Stmt, converts_fp8: bool) -> tirx.Stmt:
+    """Round in software to each type that the GPU lacks, and leave no value of one that CUDA cannot name."""
+    native, nodes = ("bfloat16", FP4, *(E4M3, E5M2) * converts_fp8), _tir.find(body, (Expr, tirx.BufferStore))
+    for buffer in (
+        x.source if isinstance(x, Load) else x.buffer for x in nodes if isinstance(x, Load | tirx.BufferStore)
+    ):
+        # With no fp8 on the GPU, TVM makes bytes of such a buffer.
+        if converts_fp8 and _NOT_IN_CUDA.match(dtype := _tir.dtype_of(buffer)):
+            raise Unsupported(f"{buffer.name} is {dtype}, which CUDA lacks; declare it as uint8, and reinterpret that")
+    calls = (x for x in nodes if isinstance(x, _tir.Call) and _tir.is_scalar(x))
+    is_foreign = any(_NOT_IN_CUDA.match(_tir.dtype_of(x)) for x in calls)
+    if is_foreign or any(narrow_floats.is_rounded(x, native) for x in nodes):
+        return narrow_floats.in_software(body, native)
+    return body
 
 
 def _wrapped(node: Expr) -> Expr:

@@ -3,7 +3,8 @@
 TVM's own software casts skip roundings of bfloat16, and misread zero and the subnormals of the rest.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import ml_dtypes
@@ -22,31 +23,37 @@ _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Max)
 _COMPARISONS = (tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE)
 
 
-def in_software(body: tirx.Stmt) -> tirx.Stmt:
-    """Leave narrow floats only as what is loaded and stored. Each operation is done in float32 and rounded."""
+def is_rounded(node: Any, native: Collection[str]) -> bool:
+    """Whether a node rounds to a narrow float that is not `native`."""
+    return isinstance(node, (tirx.Cast, *_ARITHMETIC)) and _is_narrow(node, native)
+
+
+def in_software(body: tirx.Stmt, native: Collection[str] = ()) -> tirx.Stmt:
+    """Leave other narrow floats only as what is loaded and stored. Each operation is done in float32 and rounded."""
     views: dict[_tir.Buffer, _tir.Buffer] = {}
+    lacks = partial(_is_narrow, native=native)
 
     def change(node: Any) -> Expr:
         if isinstance(node, Call) and getattr(node.op, "name", "").endswith(("reinterpret", "address_of")):
             inner = node.args[0]
-            return _typed(dtype_of(node), _bits(inner, views)) if _is_narrow(inner) and _tir.is_scalar(node) else node
-        if isinstance(node, tirx.FloatImm) and _is_narrow(node):
+            return _typed(dtype_of(node), _bits(inner, views)) if lacks(inner) and _tir.is_scalar(node) else node
+        if isinstance(node, tirx.FloatImm) and lacks(node):
             bits = np.array(node.value).astype(_tir.numpy_dtype(dtype_of(node)))
             return _typed(dtype_of(node), cast(_word(dtype_of(node)), int(bits.view(f"u{bits.itemsize}"))))
-        if (parts := _tir.branches(node)) and _is_narrow(node):
+        if (parts := _tir.branches(node)) and lacks(node):
             choose = tirx.Select if isinstance(node, tirx.Select) else tirx.if_then_else
             return _typed(dtype_of(node), choose(parts[0], *(_bits(part, views) for part in parts[1:])))
         operands = [node.value] if isinstance(node, tirx.Cast) else node.args if isinstance(node, Call) else None
         operands = [getattr(node, side) for side in "ab" if hasattr(node, side)] if operands is None else list(operands)
-        if not any(map(_is_narrow, [node, *operands])):
+        if not any(map(lacks, [node, *operands])):
             return node
-        wide = [widened(_bits(x, views), dtype_of(x)) if _is_narrow(x) else x for x in operands]
-        dtype = "float32" if _is_narrow(node) else dtype_of(node)
+        wide = [widened(_bits(x, views), dtype_of(x)) if lacks(x) else x for x in operands]
+        dtype = "float32" if lacks(node) else dtype_of(node)
         if isinstance(node, Call):
             result = tirx.call_intrin(dtype, node.op, *wide)
         else:
             result = wide[0].astype(dtype) if isinstance(node, tirx.Cast) else type(node)(*wide)
-        return _typed(dtype_of(node), _rounded(result, dtype_of(node))) if _is_narrow(node) else result
+        return _typed(dtype_of(node), _rounded(result, dtype_of(node))) if lacks(node) else result
 
     body = _tir.rewrite(body, (tirx.FloatImm, tirx.Cast, tirx.Select, Call, *_ARITHMETIC, *_COMPARISONS), change)
     return emit.declaring(views, _tir.rewrite(body, Call, _folded))
@@ -73,6 +80,8 @@ def widened(code: Expr, dtype: str) -> Expr:
     expected = values_of(dtype).astype(np.float32).view(np.int32)
     for wrong in np.flatnonzero(_tir.evaluate(bits, lambda _: np.arange(len(expected))) != expected).tolist():
         bits = tirx.Select(var == wrong, int(expected[wrong]), bits)
+    if isinstance(code, tirx.Let):  # It was just rounded, and `bits` would repeat that several times.
+        return tirx.reinterpret("float32", tirx.Let(var, code.astype("int32"), bits))
     return tirx.reinterpret("float32", _tir.substitute(bits, {var: code}))
 
 
@@ -101,7 +110,12 @@ def _rounded(value: Expr, dtype: str) -> Expr:
         sign = sign if code_of(-0.0) else tirx.Select(code == 0, 0, sign)
         return tirx.Select(size > 0x7F800000, code_of(np.nan), code | sign).astype(_word(dtype))
 
-    return _named(tirx.reinterpret("int32", value), of_bits)
+    def exponent(bits: Expr) -> Expr:
+        """e8m0 has no sign and no zero, and its least value is a subnormal float32."""
+        code = tirx.Select(bits < 3 << 21, 0, bits + (1 << 22) >> 23)
+        return tirx.Select(tirx.all(bits > 0, bits < 0x7F800000), code, code_of(np.nan)).astype("uint8")
+
+    return _named(tirx.reinterpret("int32", value), exponent if dtype == E8M0 else of_bits)
 
 
 def _named(value: Expr, use: Callable[[Expr], Expr]) -> Expr:
@@ -129,10 +143,10 @@ def _word(dtype: str) -> str:
     return "uint16" if dtype == "bfloat16" else "uint8"
 
 
-def _is_narrow(value: Any) -> bool:
-    return (
-        _tir.is_scalar(value) and "float" in dtype_of(value) and (bits_of(value) < 16 or dtype_of(value) == "bfloat16")
-    )
+def _is_narrow(value: Any, native: Collection[str] = ()) -> bool:
+    if not _tir.is_scalar(value) or (dtype := dtype_of(value)) in native:
+        return False
+    return "float" in dtype and (bits_of(value) < 16 or dtype == "bfloat16")
 
 
 def _f32(value: Any) -> Expr:

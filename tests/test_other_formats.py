@@ -1,60 +1,40 @@
-"""Formats and ways of writing them that tests/workloads.py lacks, each as its own users would state it."""
+"""Formats, and ways of writing them, that workloads.py lacks."""
 
 from unittest import mock
 
 import numpy as np
 import pytest
 from conftest import BuiltWhenRead
-from forms import Case, field, integers, numpy_type, pack, placeholders, powers_of_two
+from forms import Case, integers, numpy_type, pack, placeholders, powers_of_two
+from other_forms import (
+    BYTES,
+    CODES,
+    NIBBLES,
+    SCALES,
+    WEIGHTS,
+    ZERO,
+    A,
+    K,
+    M,
+    N,
+    f16,
+    f32,
+    i32,
+    int4,
+    iq4_nl,
+    linear,
+    nibble,
+    padded_bit_planes,
+    product,
+    q5_0,
+    three_bits_with_activation_order,
+)
 from tvm import te, tirx
+from workloads import FORMS
 
 import carver
-from carver import _building
-
-M, N, K = 3, 24, 256
-A = integers((M, K), "float16", 0)
-CODES = integers((N, K), "int64", 1, 0, 16)
-SCALES = powers_of_two((N, K // 32), "float16", 2)
-NIBBLES = pack(CODES, "uint8")
-WEIGHTS = (CODES - 8) * SCALES.repeat(32, 1).astype(float)
-ZERO = tirx.const(0, "float16")
-
-
-def i32(value):
-    return value.astype("int32")
-
-
-def f16(value):
-    return value.astype("float16")
-
-
-def f32(value):
-    return value.astype("float32")
-
-
-def nibble(words, j, r):
-    return field(i32(words[j, r // 2]), r % 2)
-
-
-def int4(words, scales, j, r):
-    return f16(nibble(words, j, r) - 8) * scales[j, r // 32]
-
-
-def product(term, expected, epilogue=None, **arrays):
-    """The sum over r of `term(*tensors, i, j, r)`. The arrays whose names start with A are not constants."""
-    tensors, r = placeholders(**arrays), te.reduce_axis((0, K))
-    sums = te.compute((M, N), lambda i, j: te.sum(term(*tensors, i, j, r), r))
-    out = te.compute((M, N), lambda i, j: epilogue(sums[i, j])) if epilogue else sums
-    constants = tuple(name for name in arrays if not name.startswith("A"))
-    return Case(te.create_prim_func([*tensors, out]), [*arrays.values()], expected.astype(str(out.dtype)), constants)
-
-
-def linear(weight, values, **arrays):
-    def term(a, *rest):
-        *tensors, i, j, r = rest
-        return f32(a[i, r]) * f32(weight(*tensors, j, r))
-
-    return product(term, A.astype(float) @ values.T, A=A, **arrays)
+from carver import _building, _tir
+from carver.schedules import narrow_floats
 
 
 def emulated(case, target="a100", *, repack=True, hint=None):
@@ -111,7 +91,6 @@ def test_a_block_scaled_instruction_keeps_the_mask_on_its_scales():
     emulated(case, "rtx5090", repack=False, hint=next(hint for hint in hints if "ue4m3" in hint.instruction))
 
 
-BYTES = np.random.default_rng(5).integers(0, 256, (N, K), np.uint8)
 TOKEN_BYTES = integers((M, K), "int8", 6, -128, 127)
 
 
@@ -171,70 +150,6 @@ def test_a_mask_may_be_shifted_too_far_in_the_branch_that_is_not_taken():
         return f16(tirx.if_then_else(r % 64 < 32, first, second) != 0)
 
     emulated(linear(weight, CODES & 1, Q=pack(CODES & 1, "int32", 1)))
-
-
-def bit_stream(codes, bits, storage="uint8"):
-    digits = (codes[..., None] >> np.arange(bits) & 1).reshape(*codes.shape[:-1], -1)
-    return np.packbits(digits.astype(np.uint8), -1, bitorder="little").view(storage)
-
-
-def gguf(scales, *fields):
-    """Blocks of a float16 and then bytes."""
-    return np.concatenate([scales[..., None].view(np.uint8), *(x.astype(np.uint8) for x in fields)], -1)
-
-
-def block_scale(blocks, j, r):
-    return f32(
-        tirx.reinterpret("float16", (i32(blocks[j, r // 32, 0]) | i32(blocks[j, r // 32, 1]) << 8).astype("uint16"))
-    )
-
-
-def q5_0(rounded):
-    """The low four bits of codes i and i + 16 share a byte, and the fifth bits lie before those."""
-    codes = (BYTES & 31).reshape(N, -1, 32)
-    blocks = gguf(SCALES, bit_stream(codes >> 4, 1), codes[..., :16] & 15 | (codes[..., 16:] & 15) << 4)
-
-    def weight(b, j, r):
-        low, high = (
-            field(i32(b[j, r // 32, 6 + r % 16]), r % 32 // 16),
-            field(i32(b[j, r // 32, 2 + r % 32 // 8]), r % 8, 1),
-        )
-        value = block_scale(b, j, r) * f32((low | high << 4) - 16)
-        return f16(value) if rounded else value
-
-    return linear(weight, ((codes - 16.0) * SCALES[..., None]).reshape(N, K), B=blocks)
-
-
-def iq4_nl():
-    table, codes = integers(16, "int8", 7, -128, 127), CODES.reshape(N, -1, 32)
-    return linear(
-        lambda b, t, j, r: f16(block_scale(b, j, r) * f32(t[field(i32(b[j, r // 32, 2 + r % 16]), r % 32 // 16)])),
-        (table[codes] * SCALES[..., None]).reshape(N, K),
-        B=gguf(SCALES, codes[..., :16] | codes[..., 16:] << 4),
-        T=table,
-    )
-
-
-def three_bits_with_activation_order():
-    groups = np.random.default_rng(8).permutation(K).astype(np.int32) // 32
-
-    def weight(q, s, g, j, r):
-        word, place = r * 3 // 32, r * 3 % 32
-        low = q[j, word] >> place.astype("uint32")
-        both = tirx.if_then_else(place > 29, low | q[j, word + 1] << (32 - place).astype("uint32"), low)
-        return f16((i32(both) & 7) - 4) * s[j, g[r]]
-
-    values = ((CODES & 7) - 4) * SCALES[:, groups]
-    return linear(weight, values, Q=bit_stream(CODES & 7, 3, "uint32"), S=SCALES, G=groups)
-
-
-def padded_bit_planes():
-    def weight(q, j, r):
-        value = sum(f16(field(q[b, j, r // 32], r % 32, 1)) * 2**b for b in range(4))
-        return tirx.if_then_else(j < 19, value, ZERO)
-
-    planes = np.stack([pack(CODES[:19] >> b & 1, "int32", 1) for b in range(4)])
-    return linear(weight, CODES * (np.arange(N) < 19)[:, None], Q=planes)
 
 
 @pytest.mark.parametrize(
@@ -310,3 +225,39 @@ def test_explain_says_why_a_zero_point_in_the_sum_has_no_integer_instruction():
 
     case = product(term, np.zeros((M, N)), A=TOKEN_BYTES, Q=BYTES)
     assert "fit int8 or uint8" in carver.explain(case.func, "h100")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "target"),
+    [("float8_e4m3fn", "a100"), ("float8_e5m2fnuz", "h100"), ("float6_e2m3fn", "h100"), ("float8_e8m0fnu", "mi300x")],
+)
+def test_the_tokens_may_be_rounded_to_a_float_that_the_gpu_lacks(dtype, target):
+    tokens = np.abs(A) * np.float16(1.37) + np.float16(0.3)
+    expected = tokens.astype(np.float32).astype(numpy_type(dtype)).astype(float) @ WEIGHTS.T
+    case = product(lambda a, b, i, j, r: f32(a[i, r].astype(dtype)) * f32(b[j, r]), expected, A=tokens, B=f16(WEIGHTS))
+    assert emulated(case, target).binary
+
+
+def test_every_rounding_to_e8m0_is_that_of_ml_dtypes():
+    floats = ((np.arange(2**12, dtype=np.uint32)[:, None] << 20) + np.uint32([0, 1, 2**20 - 1])).view(np.float32)
+    rounded = narrow_floats._rounded(tirx.Var("x", "float32"), "float8_e8m0fnu")
+    codes = _tir.evaluate(rounded.body, lambda _: floats.view(np.int32))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(codes, floats.astype(numpy_type("float8_e8m0fnu")).view(np.uint8))
+
+
+def test_amds_fp8_reaches_hopper_as_bytes():
+    codes, dtype = (CODES - 8.0).astype(numpy_type("float8_e4m3fnuz")), "float8_e4m3fnuz"
+    with pytest.raises(carver.Unsupported, match="B is float8_e4m3fnuz, which CUDA lacks; declare it as uint8"):
+        carver.compile(linear(lambda b, j, r: b[j, r], CODES - 8, B=codes).func, "h100")
+    case = linear(lambda b, j, r: tirx.reinterpret(dtype, b[j, r]), CODES - 8, B=codes.view(np.uint8))
+    assert all(emulated(case, "h100", repack=repack).binary for repack in (True, False))
+
+
+def test_an_output_of_less_than_a_byte_is_refused():
+    with pytest.raises(carver.Unsupported, match="is float4_e2m1fn; store each code in a byte"):
+        carver.compile(dense(lambda x: x.astype("float4_e2m1fn"), np.sign).func, "h100")
+
+
+def test_int4_that_is_cast_to_fp8_runs_where_there_is_no_fp8():
+    assert emulated(FORMS["fp8 x int4 per channel"](M, N, K), "a100").binary
