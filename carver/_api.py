@@ -97,7 +97,15 @@ def match_for(func: Any, row: Target, constants: Iterable[str], tf32: bool, hint
     found = _require(func)
     if hint is None or (isinstance(hint, Hint) and _chain_plan.is_for_a_chain(hint)):
         found = _preferred(found, row)
-    return replace(found, problem=replace(found.problem._with_constants(constants), tf32=tf32))  # type: ignore[arg-type]
+    found = replace(found, problem=replace(found.problem._with_constants(constants), tf32=tf32))  # type: ignore[arg-type]
+    if isinstance(hint, Hint) and not isinstance(found.problem, Chain) and any(_violations(found.problem, hint, row)):
+        from carver.analysis.match import match
+
+        # A stored hint may be for operands that are computed as they are written, and not decoded.
+        plain = match(found.func, plainly=True)
+        if plain and not any(_violations((plain := plain.with_constants(constants, tf32=tf32)).problem, hint, row)):
+            return plain
+    return found
 
 
 def dispatch_for(problem: Problem, row: Target) -> "Dispatch":

@@ -105,13 +105,13 @@ class Codes:
         return halves
 
 
-def recognise(value: Expr, side: Side) -> Codes | None:
+def recognise(value: Expr, side: Side, *, gathers: bool) -> Codes | None:
     """Return how a 16-bit function of the fused indices decodes, or None if no fast decoder is exact."""
     if not side.k.size:
         return None
     if (codes := _of_one_word(value, side)) is not None:
         return codes if codes.index else _in_place(codes, side)
-    gathered = gather(value, side, _SHORTEST_GROUP)
+    gathered = gather(value, side, _SHORTEST_GROUP) if gathers else None
     if gathered is None or (codes := _of_one_word(gathered.value, side)) is None:
         return None
     return replace(codes, field=replace(codes.field, code=gathered.restored(codes.field.code), places=None))

@@ -66,16 +66,19 @@ class Match:
         return _parameters(self.func, [source.value, source.scale])
 
 
-def match(func: tirx.PrimFunc) -> Match | None:
-    """Return the matmul in `func`, or None if it has none. Raise `Unsupported` if the rest cannot fuse with it."""
+def match(func: tirx.PrimFunc, *, plainly: bool = False) -> Match | None:
+    """Return the matmul in `func`, or None if it has none. Raise `Unsupported` if the rest cannot fuse with it.
+
+    `plainly` finds no code that is spread over words, and no scale that divides or lies among its codes.
+    """
     if not may_hold_a_sum(func):
         return None
     # One token is still a row that offsets can route, though other axes of extent 1 are best forgotten.
     if any(is_buffer(p) and len(p.shape) == 1 and is_integer(p) and bits_of(p) >= 32 for p in parameters_of(func)):
         with suppress(Unsupported):
-            if (found := _match(func, read_blocks(func, keep_units=True), grouped=True)) is not None:
+            if (found := _match(func, read_blocks(func, keep_units=True), plainly, grouped=True)) is not None:
                 return found
-    return _match(func, read_blocks(func))
+    return _match(func, read_blocks(func), plainly)
 
 
 class _Product(NamedTuple):
@@ -85,7 +88,7 @@ class _Product(NamedTuple):
     experts: Experts | None
 
 
-def _match(func: tirx.PrimFunc, blocks: list[Block | None], *, grouped: bool = False) -> Match | None:
+def _match(func: tirx.PrimFunc, blocks: list[Block | None], plainly: bool, *, grouped: bool = False) -> Match | None:
     if not any(block and term_of(block) is not None for block in blocks):
         return None
     every_store = [block.store for block in blocks if block and block.store]
@@ -110,10 +113,15 @@ def _match(func: tirx.PrimFunc, blocks: list[Block | None], *, grouped: bool = F
     stores = {block: value for block, value in values.items() if block.store and block.store.buffer in parameters}
     if not stores:
         raise Unsupported("the matmul's result reaches no parameter of the function; make it an output")
-    return _normalised(func, found, original, stores)
+    for buffer in (block.store.buffer for block in stores if block.store):
+        if bits_of(buffer) < 8 and dtype_of(buffer) != "bool":  # TVM's store would overwrite the neighbours.
+            raise Unsupported(f"the output {buffer.name} is {dtype_of(buffer)}; store each code in a byte or wider")
+    return _normalised(func, found, original, stores, plainly)
 
 
-def _normalised(func: tirx.PrimFunc, found: _Product, original: Block, stores: dict[Block, Expr]) -> Match:
+def _normalised(
+    func: tirx.PrimFunc, found: _Product, original: Block, stores: dict[Block, Expr], plainly: bool
+) -> Match:
     """`original` is the sum as it was written, and `stores` has the value of each block that writes a parameter."""
     main, left, right, experts = found
     main = main if original in stores or experts else cropped(main, stores)
@@ -126,7 +134,7 @@ def _normalised(func: tirx.PrimFunc, found: _Product, original: Block, stores: d
             raise Unsupported(f"{name} is {axis.size} and an extent is from 0 to {_LARGEST_EXTENT}; split the product")
     assert main.store is not None
     sum_dtype = dtype_of(main.store.buffer)
-    (a, b), outer = read_operands((left, right), (Side(batch, m, k), Side(batch, n, k)), sum_dtype)
+    (a, b), outer = read_operands((left, right), (Side(batch, m, k), Side(batch, n, k)), sum_dtype, plainly=plainly)
 
     total = Var("total", sum_dtype if is_integer(main.store.buffer) or bits_of(main.store.buffer) == 64 else "float32")
     finished = (total if outer is None else total * outer).astype(sum_dtype)

@@ -1,7 +1,8 @@
 """The ways in which instructions can read the two operands: in one 16-bit type, as narrow elements, or as written."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from operator import mul
 from typing import Literal, NamedTuple
 
@@ -75,24 +76,36 @@ class _View(NamedTuple):
 
 
 def read_operands(
-    values: tuple[Expr, Expr], sides: tuple[Side, Side], sum_dtype: str
+    values: tuple[Expr, Expr], sides: tuple[Side, Side], sum_dtype: str, *, plainly: bool
 ) -> tuple[list[Source], Expr | None]:
-    """Return both operands, and the float32 factor that they leave for the finished sum."""
-    both = [factorise(value, side) for value, side in zip(values, sides, strict=True)]
-    views = [_View(factors.whole, True, None) for factors in both]
-    elements: list[Elements | None] = [None, None]
-    if not sum_dtype.endswith("64"):
-        elements = narrow.recognise(*both, integers_only="int" in sum_dtype) or elements
-        if "int" not in sum_dtype:
-            views = _in_16_bits(both, must_factor=bool(elements[0])) or (
-                list(map(_wide, both)) if elements[0] else views
-            )
+    """Return both operands, and the float32 factor that they leave for the finished sum.
+
+    The reading decides how weights are repacked, and users store those. So a new way to read an operand is tried only
+    where the plain one leads to no repack.
+    """
+    for finely in (False,) if plainly else (False, True):
+        both = [factorise(value, side, finely=finely) for value, side in zip(values, sides, strict=True)]
+        if reading := _for_instructions(both, sum_dtype):
+            break
+    views, elements = reading or ([_View(factors.whole, True, None) for factors in both], [None, None])
     outers = [
         side.fused(view.outer).astype("float32")
         for view, side in zip(views, sides, strict=True)
         if view.outer is not None
     ]
-    return list(map(_source, both, views, elements)), reduce(mul, outers) if outers else None
+    sources = list(map(partial(_source, gathers=not plainly), both, views, elements))
+    return sources, reduce(mul, outers) if outers else None
+
+
+def _for_instructions(both: list[Factors], sum_dtype: str) -> tuple[list[_View], Sequence[Elements | None]] | None:
+    """Return the operands in 16 bits or as narrow elements, or None if they are neither."""
+    if sum_dtype.endswith("64"):
+        return None
+    elements = narrow.recognise(*both, integers_only="int" in sum_dtype)
+    if "int" in sum_dtype:
+        return ([_View(factors.whole, True, None) for factors in both], elements) if elements else None
+    views = _in_16_bits(both, must_factor=bool(elements)) or (elements and list(map(_wide, both)))
+    return (views, elements or [None, None]) if views else None
 
 
 def _in_16_bits(both: list[Factors], *, must_factor: bool) -> list[_View] | None:
@@ -149,7 +162,7 @@ def _wide(factors: Factors) -> _View:
     return _View(value if factors.scale is None else value * factors.scale.astype("float32"), True, factors.outer)
 
 
-def _source(factors: Factors, view: _View, elements: Elements | None) -> Source:
+def _source(factors: Factors, view: _View, elements: Elements | None, *, gathers: bool) -> Source:
     side, value = factors.side, factors.side.fused(view.value)
     batch, rows, k = side
     scale, scales = None, None
@@ -159,7 +172,7 @@ def _source(factors: Factors, view: _View, elements: Elements | None) -> Source:
         scales = Scales(dtype=dtype, group_size=factors.group_size, rows=run_length(scale, rows, k), folded=view.folded)
     along_k = as_matrix(view.value, batch, rows, k)
     matrix, found = along_k or as_matrix(view.value, batch, k, rows), None
-    if matrix is None and dtype_of(value) in HALVES and (found := codes.recognise(value, side)) is not None:
+    if matrix is None and dtype_of(value) in HALVES and (found := codes.recognise(value, side, gathers=gathers)):
         along_k = matrix = found.matrix
     scale_matrix, scales_layout = _scale_matrix(factors, scales)
     return Source(
