@@ -9,5 +9,6 @@ from carver.relax._lift import LiftRepack
 from carver.relax._pipeline import compile
 from carver.relax._schedule import ScheduleMatmul
 from carver.relax._torch import torch_converters
+from carver.relax._upgrade import upgrade_params
 
-__all__ = ["FuseDequantize", "LiftRepack", "ScheduleMatmul", "compile", "torch_converters"]
+__all__ = ["FuseDequantize", "LiftRepack", "ScheduleMatmul", "compile", "torch_converters", "upgrade_params"]

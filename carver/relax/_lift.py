@@ -1,6 +1,6 @@
 """Moving the calls that repack weights out of the functions that run for every token."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -24,13 +24,8 @@ def LiftRepack() -> tvm.transform.Pass:
 
     def transform(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         builder, free = relax.BlockBuilder(mod), free_signatures(mod)
-        groups: dict[Any, dict[str, _Lifted]] = {}
-        for name, function in weighted_functions(mod).items():
-            lifted = _Lifted(mod, function)
-            signature = tuple(str(_portable(ty)) for ty in lifted.weights.types)
-            groups.setdefault(signature if name in free else name, {})[name] = lifted
-        for group in groups.values():
-            layout = _layout(list(group.values()))
+        for group in groups_of(mod):
+            layout = layout_of(list(group.values()))
             for name, lifted in group.items():
                 if name in free:
                     builder.update_func(mod.get_global_var(name), builder.normalize(lifted.taking(layout)))
@@ -44,7 +39,7 @@ def repacked_types(buffers: Iterable[Buffer]) -> list[relax.TensorType]:
     return [relax.TensorType(list(map(int, buffer.shape)), "uint32") for buffer in buffers]
 
 
-class _Repacked(NamedTuple):
+class Repacked(NamedTuple):
     """One result of a repack."""
 
     callee: relax.GlobalVar
@@ -59,14 +54,14 @@ class _Repacked(NamedTuple):
         return repacked_types(mod[self.callee].params[len(self.sources) :])
 
 
-_Slot = int | _Repacked  # An integer is the weight at that position, as the user gave it.
+Slot = int | Repacked  # An integer is the weight at that position, as the user gave it.
 
 
 @relax.expr_functor.mutator
 class _Lifter(relax.PyExprMutator):
     """Replaces the results of repacks, and the fields of a packed tuple, with variables."""
 
-    def __init__(self, mod: tvm.IRModule, weights: Weights, variables: dict[_Slot, relax.Var]) -> None:
+    def __init__(self, mod: tvm.IRModule, weights: Weights, variables: dict[Slot, relax.Var]) -> None:
         super().__init__(mod)
         self.mod, self.weights, self.variables = mod, weights, variables
 
@@ -79,8 +74,8 @@ class _Lifter(relax.PyExprMutator):
             for value in call.args[1].fields
         )
         results = [
-            self.variables.setdefault(_Repacked(call.args[0], sources, i), relax.Var("repacked", ty))
-            for i, ty in enumerate(_Repacked(call.args[0], sources, 0).types(self.mod))
+            self.variables.setdefault(Repacked(call.args[0], sources, i), relax.Var("repacked", ty))
+            for i, ty in enumerate(Repacked(call.args[0], sources, 0).types(self.mod))
         ]
         return relax.Tuple(results) if len(results) > 1 else results[0]
 
@@ -95,20 +90,20 @@ class _Lifter(relax.PyExprMutator):
         return var if remapped is None else remapped
 
 
-class _Lifted:
+class Lifted:
     """A function without its repacks, whose body reads a variable for each slot."""
 
     def __init__(self, mod: tvm.IRModule, function: relax.Function) -> None:
         self.mod, self.function, self.weights = mod, function, Weights(function)
         weights = self.weights
         given = [relax.Var("weight", ty) for ty in weights.types] if weights.packed else weights.parameters
-        self.variables: dict[_Slot, relax.Var] = dict(enumerate(given))
+        self.variables: dict[Slot, relax.Var] = dict(enumerate(given))
         lifted = _Lifter(mod, weights, self.variables).visit_expr(self._function(given, function.body))
         self.body = relax.analysis.remove_all_unused(lifted).body
         read = set(relax.analysis.free_vars(self.body))
         self.reads = [slot for slot, var in self.variables.items() if var in read]
 
-    def taking(self, layout: list[_Slot]) -> relax.Function:
+    def taking(self, layout: list[Slot]) -> relax.Function:
         """Return the function with these slots in place of its weights."""
         variables = [self._variable(slot) for slot in layout]
         if not self.weights.packed:
@@ -117,7 +112,7 @@ class _Lifted:
         fields = [relax.VarBinding(var, relax.TupleGetItem(packed, i)) for i, var in enumerate(variables)]
         return self._function([packed], relax.SeqExpr([relax.BindingBlock(fields), *self.body.blocks], self.body.body))
 
-    def _variable(self, slot: _Slot) -> relax.Var:
+    def _variable(self, slot: Slot) -> relax.Var:
         if isinstance(slot, int) or slot in self.variables:
             return self.variables[slot]
         return relax.Var("unused", slot.types(self.mod)[slot.result])
@@ -127,15 +122,33 @@ class _Lifted:
         return relax.Function([*self.weights.inputs, *weights], body, old.ret_ty, old.is_pure, old.attrs)
 
 
-def _layout(group: list[_Lifted]) -> list[_Slot]:
-    """Return the weights in their own order, each repack where its first source was. A source stays if it is read."""
-    read = dict.fromkeys(slot for lifted in group for slot in lifted.reads)
-    repacked = [slot for slot in read if isinstance(slot, _Repacked)]
+def groups_of(mod: tvm.IRModule) -> list[dict[str, Lifted]]:
+    """Return the functions that share each layout, by name."""
+    groups: dict[Any, dict[str, Lifted]] = {}
+    free = free_signatures(mod)
+    for name, function in weighted_functions(mod).items():
+        lifted = Lifted(mod, function)
+        signature = tuple(str(_portable(ty)) for ty in lifted.weights.types)
+        groups.setdefault(signature if name in free else name, {})[name] = lifted
+    return list(groups.values())
+
+
+def layout_of(group: list[Lifted], left_out: Collection[relax.GlobalVar] = ()) -> list[Slot]:
+    """Return the weights in their own order, each repack where its first source was. A source stays if it is read.
+
+    The sources of the repacks that are `left_out` are read as they lie.
+    """
+
+    def stored(slot: Slot) -> Sequence[Slot]:
+        return slot.positions if isinstance(slot, Repacked) and slot.callee in left_out else [slot]
+
+    read = dict.fromkeys(part for lifted in group for slot in lifted.reads for part in stored(slot))
+    repacked = [slot for slot in read if isinstance(slot, Repacked)]
     replaced = {position for slot in repacked for position in slot.positions} - set(read)
-    slots: list[_Slot] = [i for i in range(len(group[0].weights.types)) if i not in replaced]
+    slots: list[Slot] = [i for i in range(len(group[0].weights.types)) if i not in replaced]
     script = cache(lambda callee: group[0].mod[callee].script())
 
-    def order(slot: _Slot) -> tuple[list[int], str, int]:
+    def order(slot: Slot) -> tuple[list[int], str, int]:
         # A callee's name depends on which matmul came first. Its text does not.
         if isinstance(slot, int):
             return [slot], "", 0
@@ -149,14 +162,14 @@ def _portable(ty: Any) -> Any:
     return relax.analysis.erase_to_well_defined(ty, {})
 
 
-def _emit_transform(builder: relax.BlockBuilder, name: str, types: list[Any], layout: list[_Slot]) -> None:
+def _emit_transform(builder: relax.BlockBuilder, name: str, types: list[Any], layout: list[Slot]) -> None:
     given = relax.Var("weights", relax.TupleType(list(map(_portable, types))))
     # With no `num_input`, the VM checks the shape of every weight.
     with builder.function(name, [given]):
         weights = [builder.emit(relax.TupleGetItem(given, i)) for i in range(len(types))]
-        calls: dict[_Repacked, Expr] = {}
+        calls: dict[Repacked, Expr] = {}
 
-        def value(slot: _Slot) -> Expr:
+        def value(slot: Slot) -> Expr:
             if isinstance(slot, int):
                 return weights[slot]
             first, results = slot._replace(result=0), slot.types(builder.get())

@@ -27,15 +27,7 @@ def compile(mod: tvm.IRModule, target: Any, *, tf32: bool = False) -> tvm.runtim
 
     `tf32` allows float32 operands to be cut to 10 bits of mantissa, for the tensor cores.
     """
-    if not isinstance(mod, tvm.IRModule) or not any(isinstance(f, relax.Function) for f in mod.functions.values()):
-        raise InvalidArgument(
-            f"expected an IRModule with a Relax function, got {type(mod).__name__}; use carver.compile for a PrimFunc"
-        )
-    symbols = Counter(str(f.attrs["global_symbol"]) for f in mod.functions.values() if "global_symbol" in f.attrs)
-    for symbol in (symbol for symbol, count in symbols.items() if count > 1):
-        remedy = 'make a PrimFunc private with func.without_attr("global_symbol")'
-        raise InvalidArgument(f"several functions of the module have the global_symbol {symbol!r}; {remedy}")
-    check_shapes(mod)
+    check_module(mod)
     row = resolve_target(target)
     host = target.host if isinstance(target, tvm.target.Target) and target.host else "llvm"
     with tvm_target(row, host) as built_for, toolchain(row):
@@ -48,8 +40,27 @@ def compile(mod: tvm.IRModule, target: Any, *, tf32: bool = False) -> tvm.runtim
     return with_machine_code(executable, row.arch)
 
 
+def check_module(mod: Any) -> None:
+    if not isinstance(mod, tvm.IRModule) or not any(isinstance(f, relax.Function) for f in mod.functions.values()):
+        raise InvalidArgument(
+            f"expected an IRModule with a Relax function, got {type(mod).__name__}; use carver.compile for a PrimFunc"
+        )
+    symbols = Counter(str(f.attrs["global_symbol"]) for f in mod.functions.values() if "global_symbol" in f.attrs)
+    for symbol in (symbol for symbol, count in symbols.items() if count > 1):
+        remedy = 'make a PrimFunc private with func.without_attr("global_symbol")'
+        raise InvalidArgument(f"several functions of the module have the global_symbol {symbol!r}; {remedy}")
+    check_shapes(mod)
+
+
 def scheduling(row: Target, target: tvm.target.Target, *, tf32: bool = False) -> tvm.transform.Pass:
     """Return the passes that leave every function of a module scheduled."""
+    return tvm.transform.Sequential(
+        [fusing(row, target), ScheduleMatmul(row, tf32=tf32), LiftRepack(), schedule_the_rest(row)]
+    )
+
+
+def fusing(row: Target, target: tvm.target.Target) -> tvm.transform.Pass:
+    """Return the passes that make one function of each matmul with its dequantize and its epilogue."""
     transform = relax.transform
     return tvm.transform.Sequential(
         [
@@ -62,8 +73,5 @@ def scheduling(row: Target, target: tvm.target.Target, *, tf32: bool = False) ->
             fold_constants(),
             transform.FuseOps(),
             fuse_tir(),
-            ScheduleMatmul(row, tf32=tf32),
-            LiftRepack(),
-            schedule_the_rest(row),
         ]
     )

@@ -43,11 +43,18 @@ def ScheduleMatmul(target: Any = None, *, repack: bool = True, tf32: bool = Fals
         if (given := tvm.target.Target.current() if target is None else target) is None:
             raise InvalidArgument("ScheduleMatmul has no target; give it one, or run it within `with target:`")
         row = targets._exactly_as_tvm_builds(given) if isinstance(given, tvm.target.Target) else resolve_target(given)
-        mod = split_epilogues(mod)
-        free = {mod[name] for name in free_signatures(mod)}
-        return rewrite_calls(mod, _Scheduler(row, free, repacks=repack, tf32=tf32).change)
+        return with_matmuls_scheduled(mod, row, repacks=repack, tf32=tf32)[0]
 
     return tvm.transform.module_pass(transform, opt_level=0, name="carver.ScheduleMatmul")
+
+
+def with_matmuls_scheduled(
+    mod: tvm.IRModule, target: Target, *, repacks: bool, tf32: bool
+) -> tuple[tvm.IRModule, dict[relax.GlobalVar, repack.Repack]]:
+    """Also return the plan of each function that repacks."""
+    mod = split_epilogues(mod)
+    scheduler = _Scheduler(target, {mod[name] for name in free_signatures(mod)}, repacks=repacks, tf32=tf32)
+    return rewrite_calls(mod, scheduler.change), scheduler.plans
 
 
 class _Scheduler:
@@ -56,6 +63,7 @@ class _Scheduler:
         # The layers of a model call the same few functions.
         self.match, self.program = cache(self._match), cache(self._program)
         self.weights, self.added, self.repacker = cache(self._weights), cache(_added), cache(self._repacker)
+        self.plans: dict[relax.GlobalVar, repack.Repack] = {}
         self._repacked_constants: dict[tuple[Any, ...], list[Expr]] = {}
 
     def change(self, builder: relax.BlockBuilder, function: relax.Function, site: Site) -> Expr | None:
@@ -110,7 +118,7 @@ class _Scheduler:
         return builder.add_func(func, f"carver_repack_v{repack.VERSION}")
 
     def _repacked(self, builder: relax.BlockBuilder, plan: repack.Repack, sources: list[Expr]) -> list[Expr]:
-        callee = self.repacker(builder, plan)
+        self.plans[callee := self.repacker(builder, plan)] = plan
         if all(isinstance(source, tvm.ir.GenericConst) for source in sources):
             key = (callee, *sources)
             if key not in self._repacked_constants:

@@ -41,10 +41,10 @@ class Weights:
 
     def is_fixed(self, value: Expr) -> bool:
         """Whether `value` is a weight of a static shape, so that a repack needs nothing else."""
-        return self.is_weight(value) and _is_static(value.ty)
+        return self.is_weight(value) and is_static(value.ty)
 
 
-def _is_static(ty: Any) -> bool:
+def is_static(ty: Any) -> bool:
     shape = ty.shape if isinstance(ty, relax.TensorType) else None
     return isinstance(shape, relax.ShapeExpr) and None not in map(constant, shape.values)
 
