@@ -111,6 +111,20 @@ class _Quantized(Weights):
         self.table = self.shared.at(self.config.table_offset)
         if isinstance(self.decoder, decoders.Table):
             self.decoder.address = emit.let("table", self.table + u32(4 * (self.team.lane % WARP)))
+        # Past the end of k the copies bring zeros. Where those decode to a NaN, the tokens' zeros would not remove it.
+        is_padded = (self.match.k.size or 0) % self.config.hint.block_k
+        self.masks = bool(self.codes and is_padded and not self.codes.is_finite_at_zero)
+        if self.masks or (repack and repack.sorting):
+            self._step = emit.allocate("own_step", 1, "int32")[0]
+
+    def begin_step(self, step: Index) -> None:
+        if self.masks or self.is_mixed:
+            emit.assign(self._step, cast("int32", step))
+
+    @property
+    def step_k(self) -> Expr:
+        """The first k of this warp's part of the step."""
+        return (self.place.first_step + self._step) * self.config.hint.block_k + self.first_k
 
     def decode(self, registers: list[Expr], slot: Index, tile: Index, k: Index) -> None:
         raise NotImplementedError
@@ -151,6 +165,9 @@ class _Quantized(Weights):
                         register,
                         emit.pack_halves(*(substitute(tail.result, values | {tail.decoded: x}) for x in halves)),
                     )
+                if self.masks:
+                    own = self.step_k + k + self.row.held(self.team.lane, index, 0)[1]
+                    emit.assign(register, emit.kept_if(own < self.match.k.extent, register))
 
     def late_scales(self, slot: Index, tile: Index, k: Index) -> list[Expr]:
         assert self.codes is not None
@@ -218,7 +235,6 @@ class _Indexed(_Repacked):
         super().start(repack)
         assert repack is not None and repack.sorting is not None
         self.sorting = repack.sorting
-        self._step = emit.allocate("own_step", 1, "int32")[0]
 
     def cases(self) -> Iterator[None]:
         with T.If(self.sorting.mixed[0, 0] == u32(0)):
@@ -232,17 +248,13 @@ class _Indexed(_Repacked):
                 )
                 yield
 
-    def begin_step(self, step: Index) -> None:
-        if self.is_mixed:
-            emit.assign(self._step, cast("int32", step))
-
     def _spread_values(self, slot: Index, tile: Index, k: Index) -> None:
         """Look up the values of each weight's own group."""
         if not self.is_mixed:
             return super()._spread_values(slot, tile, k)
         lane, matrix = self.team.lane, self.sorting.values[0]
         # One clamp for a whole slab leaves the loads constant offsets, and so needs few registers.
-        slab = ((self.place.first_step + self._step) * self.config.hint.block_k + self.first_k) // SLAB + k // SLAB
+        slab = self.step_k // SLAB + k // SLAB
         entry = self.sorting.order[
             0, elements.last(self.match.k, slab, SLAB) + self.row.held(lane, k % SLAB // self.register_k, 0)[1]
         ]
@@ -278,6 +290,7 @@ class _Packed(_Quantized):
         self._prefetch()
 
     def begin_step(self, step: Index) -> None:
+        super().begin_step(step)
         with emit.when(step == 0):
             self._fetch(step)
             if isinstance(self.decoder, decoders.Table):

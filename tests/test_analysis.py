@@ -151,9 +151,8 @@ def test_the_recognised_steps_give_the_users_weights(weights):
         lambda q, s, j, r: s[j, 127 - r],
         lambda q, s, j, r: nibble(q, j, r).astype("float16") * s[j, r],
         lambda q, s, j, r: (q[j, r // 8] >> (r % 8 * 4).astype("uint32")).astype("float16") * s[j, 0],
-        lambda q, s, j, r: tirx.Select(q[j, r // 8] == 12345, 0, nibble(q, j, r).astype("int32")).astype("float16"),
     ],
-    ids=["gather", "flip", "no group", "no mask", "one odd word"],
+    ids=["gather", "flip", "no group", "no mask"],
 )
 def test_what_no_fast_decoder_matches_is_carried_as_written(formula):
     operand = custom(formula)

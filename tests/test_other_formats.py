@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from conftest import BuiltWhenRead
-from forms import Case, integers, numpy_type, pack, placeholders, powers_of_two
+from forms import Case, field, integers, numpy_type, pack, placeholders, powers_of_two
 from other_forms import (
     BYTES,
     CODES,
@@ -169,6 +169,19 @@ def test_a_code_that_is_no_field_of_one_word_is_decoded_in_registers(make, bits,
     emulated(case, target)
 
 
+@pytest.mark.parametrize(("storage", "per_word"), [("uint32", 8), ("uint16", 4)])
+@pytest.mark.parametrize("repack", [True, False])
+def test_one_odd_word_is_not_taken_for_its_nibbles(storage, per_word, repack):
+    words = pack(CODES, storage)
+    words[:, ::3] = 12345
+
+    def weight(q, j, r):
+        return f16(tirx.Select(q[j, r // per_word] == 12345, 0, i32(field(q[j, r // per_word], r % per_word))))
+
+    is_kept = (words != 12345).repeat(per_word, 1)
+    emulated(linear(weight, CODES * is_kept, Q=words), repack=repack)
+
+
 @pytest.mark.parametrize(
     "term",
     [lambda a, q, s: f32(a) * (f32(q) / s), lambda a, q, s: f32(a) * f32(q) / s, lambda a, q, s: f32(a * f16(q)) / s],
@@ -178,6 +191,20 @@ def test_a_scale_may_divide(term):
     expected = A.astype(float) @ (codes / scales.repeat(32, 1)).T
     case = product(lambda a, q, s, i, j, r: term(a[i, r], q[j, r], s[j, r // 32]), expected, A=A, Q=codes, S=scales)
     assert "mma" in emulated(case).hint.instruction
+
+
+@pytest.mark.parametrize("weight", [lambda u, s: u / s, lambda u, s: (1 / u) * s], ids=["tail", "table"])
+@pytest.mark.parametrize(
+    ("target", "m", "repack"), [("h100", 70, True), ("a100", 1, False), ("b200", 70, True), ("mi300x", 16, True)]
+)
+def test_what_is_infinite_at_zero_leaves_no_nan_past_the_end_of_k(weight, target, m, repack):
+    k, tokens = 160, integers((m, 160), "float16", 0)
+    codes, scales = 2 ** (CODES[:, :k] & 3), SCALES[:, : k // 32].copy()
+    (a, q, s), r = placeholders(A=tokens, Q=pack(codes, "uint8"), S=scales), te.reduce_axis((0, k))
+    out = te.compute((m, N), lambda i, j: te.sum(f32(a[i, r]) * f32(weight(f16(nibble(q, j, r)), s[j, r // 32])), r))
+    expected = f32(tokens.astype(float) @ weight(codes, scales.repeat(32, 1)).T)
+    case = Case(te.create_prim_func([a, q, s, out]), [tokens, pack(codes, "uint8"), scales], expected, ("Q", "S"))
+    emulated(case, target, repack=repack)
 
 
 def test_ldexp_and_softplus_build_for_amd():

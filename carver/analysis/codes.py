@@ -96,6 +96,19 @@ class Codes:
         return len(list(takewhile(lambda step: step.operation == "multiply", reversed(self.steps))))
 
     @cached_property
+    def is_finite_at_zero(self) -> bool:
+        """Whether a zero code with zero values is sure to give a finite weight. A user's table is taken on trust."""
+        if self.tail and find(self.tail.result, (tirx.Div, tirx.FloorDiv, tirx.Mod, tirx.FloorMod, _tir.Call)):
+            return False
+        if self.field.entry is None or find(entry := self.field.entry[1], Load):
+            return True
+        zeros = np.array([0, self.field.flip], np.int32)  # when repacked, and in place
+        try:
+            return bool(np.isfinite(_tir.evaluate(entry, lambda _: zeros)).all())
+        except _tir.NotEvaluable:
+            return False
+
+    @cached_property
     def group_values(self) -> list[Expr]:
         """A group's values as uint16: those of the steps, then the low and high halves of each of the tail's."""
         halves = [tirx.reinterpret("uint16", step.value) for step in self.steps]
