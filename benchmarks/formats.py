@@ -26,6 +26,8 @@ FOUR_BIT = {
     "BitBLAS 4-bit, (u - Z) * S": (F16, 128),
     "BitBLAS 4-bit, u * S - Z": (F16, 128),
     "BitBLAS NF4": (F16, 128),
+    "GGUF Q4_0": (F16, 32),
+    "GGUF IQ4_NL": (F16, 32),
     "two's complement": (F16, 128),
     "float32 group scales": (F16, 128),
     "float32 group scales and weights": (BF16, 128),

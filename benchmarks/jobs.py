@@ -15,6 +15,7 @@ from carver._tuning.fitting import Timing
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import expert_forms
+import gguf_forms
 import workloads
 from operands import multiply, plain
 
@@ -32,6 +33,7 @@ def int4(dtype: str, group: int) -> str:
 
 BUILDERS: dict[str, Callable[[int, int, int], Any]] = {
     **workloads.FORMS,
+    **gguf_forms.FORMS,
     **{
         int4(dtype, group): workloads.weight_only(replace(workloads.INT4, dtype=dtype, group=group))
         for dtype in (F16, BF16)

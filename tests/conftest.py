@@ -85,16 +85,17 @@ def check(request):
     `others` are cases of the same function at other values of its symbolic extents.
 
     The emulator needs no machine code, which takes a third of the time. So for Hopper, whose kernels the `gpu` tests
-    run, a fixed quarter of the emulator's tests make it, and those that read it.
+    run, a fixed quarter of the emulator's tests make it, and those that read it. With `lazily` only the latter do.
     """
     on_gpu = request.param == "gpu"
     builds = on_gpu or zlib.crc32(request.node.name.encode()) % 4 == 0
     build = _building.build if builds else partial(put_off_on_hopper, _building.build)
+    put_off = partial(BuiltWhenRead, _building.build)
 
-    def check(case, target="h100", *, repack=True, others=(), **options):
+    def check(case, target="h100", *, repack=True, others=(), lazily=False, **options):
         constants = case.constants if repack else ()
         target = for_this_gpu(target) if on_gpu else target
-        with mock.patch.object(_building, "build", build):
+        with mock.patch.object(_building, "build", put_off if lazily and not on_gpu else build):
             kernel = carver.compile(case.func, target, constants=constants, **options)
         for each in (case, *others):
             out = each.poisoned()

@@ -56,43 +56,6 @@ def bit_stream(codes, bits, storage="uint8"):
     return np.packbits(digits.astype(np.uint8), -1, bitorder="little").view(storage)
 
 
-def gguf(scales, *fields):
-    """Blocks of a float16 and then bytes."""
-    return np.concatenate([scales[..., None].view(np.uint8), *(x.astype(np.uint8) for x in fields)], -1)
-
-
-def block_scale(blocks, j, r):
-    return f32(
-        tirx.reinterpret("float16", (i32(blocks[j, r // 32, 0]) | i32(blocks[j, r // 32, 1]) << 8).astype("uint16"))
-    )
-
-
-def q5_0(rounded):
-    """The low four bits of codes i and i + 16 share a byte, and the fifth bits lie before those."""
-    codes = (BYTES & 31).reshape(N, -1, 32)
-    blocks = gguf(SCALES, bit_stream(codes >> 4, 1), codes[..., :16] & 15 | (codes[..., 16:] & 15) << 4)
-
-    def weight(b, j, r):
-        low, high = (
-            field(i32(b[j, r // 32, 6 + r % 16]), r % 32 // 16),
-            field(i32(b[j, r // 32, 2 + r % 32 // 8]), r % 8, 1),
-        )
-        value = block_scale(b, j, r) * f32((low | high << 4) - 16)
-        return f16(value) if rounded else value
-
-    return linear(weight, ((codes - 16.0) * SCALES[..., None]).reshape(N, K), B=blocks)
-
-
-def iq4_nl():
-    table, codes = integers(16, "int8", 7, -128, 127), CODES.reshape(N, -1, 32)
-    return linear(
-        lambda b, t, j, r: f16(block_scale(b, j, r) * f32(t[field(i32(b[j, r // 32, 2 + r % 16]), r % 32 // 16)])),
-        (table[codes] * SCALES[..., None]).reshape(N, K),
-        B=gguf(SCALES, codes[..., :16] | codes[..., 16:] << 4),
-        T=table,
-    )
-
-
 def three_bits_with_activation_order():
     groups = np.random.default_rng(8).permutation(K).astype(np.int32) // 32
 

@@ -10,12 +10,13 @@ from functools import partial
 from operator import is_
 from pathlib import Path
 
+import gguf_forms
 import numpy as np
 import other_forms
 import pytest
 from forms import Case, field, placeholders
 from graphs import machine_for, module_of, scheduled, tensors
-from other_forms import CODES, NIBBLES, SCALES, A, K, M, f16, f32, linear, nibble
+from other_forms import CODES, NIBBLES, SCALES, A, K, M, N, f16, f32, linear, nibble
 from tvm import relax, te
 from workloads import FORMS, TYPICAL
 
@@ -41,9 +42,9 @@ CASES = {
     **{name: partial(FORMS[name], 16, 128, 256) for name in ("NVFP4 x NVFP4", "fp8 x int4 in groups")},
     "divided by groups": partial(divided, lambda r: r // 32),
     "divided by channels": partial(divided, lambda r: 0),
-    "IQ4_NL": other_forms.iq4_nl,
+    "IQ4_NL": partial(gguf_forms.iq4_nl, M, N, K, out="float32"),
     "3 bits, group index": other_forms.three_bits_with_activation_order,
-    "Q5_0": partial(other_forms.q5_0, rounded=False),
+    "Q5_0": partial(gguf_forms.q5_0, M, N, K, rounded=False, out="float32"),
 }
 
 
