@@ -11,7 +11,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from multiprocessing.connection import Connection, wait
-from statistics import median
 from typing import Any
 
 import torch
@@ -21,10 +20,6 @@ from carver._examples import Example
 
 os.environ["CARVER_STORE"] = "off"  # The figures are for the policy's choice, whatever the user has tuned.
 
-_LEAST_CALLS = 12
-_REPLAYS = 7
-# After about 35 ms of matrix work an H100 lowers its clock, and the kernels timed next would pay for that.
-_LONGEST_BURST_US, _REST_A_BURST = 25_000, 2
 # With a time limit: what is set aside for timing each job, and when a worker counts as hung.
 _SECONDS_A_TIMING = 0.05
 _LONGEST_PREPARATION_SECONDS = 50
@@ -79,7 +74,7 @@ def copies_of(weight_bytes: int) -> int:
 
 def graph_us(runs: list[Callable[[], Any]]) -> float:
     """Return the median microseconds a call, over replays of a CUDA graph that takes turns over `runs`."""
-    calls, graph = runs * -(-_LEAST_CALLS // len(runs)), torch.cuda.CUDAGraph()
+    calls, graph = _measure.enough_calls(runs), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin()
@@ -88,16 +83,16 @@ def graph_us(runs: list[Callable[[], Any]]) -> float:
                 run()
         finally:
             graph.capture_end()
-    times: list[float] = []
-    while len(times) < 2 or (len(times) <= _REPLAYS and sum(times) * len(calls) < _LONGEST_BURST_US):
+
+    def replay_ms() -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
         graph.replay()
         end.record()
         end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / len(calls))
-    time.sleep(_REST_A_BURST * sum(times) * len(calls) / 1e6)
-    return median(times[1:])
+        return float(start.elapsed_time(end))
+
+    return _measure.median_of_a_burst(replay_ms) * 1e3 / len(calls)
 
 
 Prepare = Callable[[Any], Callable[[], Any]]

@@ -1,6 +1,7 @@
 """Timing on the attached GPU, with no framework."""
 
 import gc
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from ctypes import byref, c_float, c_size_t, c_uint64, c_void_p
@@ -17,6 +18,8 @@ from carver._rounding import ceil_div
 _MOST_COPIES = 64
 _LEAST_CALLS = 12
 _REPLAYS = 7
+# After about 35 ms of matrix work an H100 lowers its clock, and the kernels timed next would pay for that.
+_LONGEST_BURST_MS, _REST_A_BURST = 25, 2
 _NON_BLOCKING = 1  # CUstream_flags
 _THREAD_LOCAL = 1  # CUstreamCaptureMode
 
@@ -44,24 +47,41 @@ def copy_gb_per_s(size: int) -> float:
 
 def graph_us(runs: Sequence[Callable[[], Any]]) -> float:
     """Return the median microseconds a call, over replays of a CUDA graph that takes turns over `runs`."""
-    calls = [*runs] * ceil_div(_LEAST_CALLS, len(runs))
+    calls = enough_calls(runs)
     with _device.current(0):
         call("cuCtxSynchronize")
         stream, start, end = make("cuStreamCreate", _NON_BLOCKING), make("cuEventCreate", 0), make("cuEventCreate", 0)
         graph = _captured(calls, stream)
-        replay, times = make("cuGraphInstantiateWithFlags", graph, c_uint64(0)), []
-        for _ in range(2 + _REPLAYS):
+        replay = make("cuGraphInstantiateWithFlags", graph, c_uint64(0))
+
+        def replay_ms() -> float:
             call("cuEventRecord", start, stream)
             call("cuGraphLaunch", replay, stream)
             call("cuEventRecord", end, stream)
             call("cuEventSynchronize", end)
-            times.append(make("cuEventElapsedTime", start, end, kind=c_float).value * 1e3 / len(calls))
+            return float(make("cuEventElapsedTime", start, end, kind=c_float).value)
+
+        ms = median_of_a_burst(replay_ms)
         call("cuGraphExecDestroy", replay)
         call("cuGraphDestroy", graph)
         call("cuEventDestroy_v2", start)
         call("cuEventDestroy_v2", end)
         call("cuStreamDestroy_v2", stream)
-    return float(median(times[2:]))
+    return ms * 1e3 / len(calls)
+
+
+def enough_calls(runs: Sequence[Callable[[], Any]]) -> list[Callable[[], Any]]:
+    """Repeat them until a graph's own launch counts for little."""
+    return [*runs] * ceil_div(_LEAST_CALLS, len(runs))
+
+
+def median_of_a_burst(replay_ms: Callable[[], float]) -> float:
+    """Return the median milliseconds of a few replays, less the first, and then let the GPU rest."""
+    times: list[float] = []
+    while len(times) < 2 or (len(times) <= _REPLAYS and sum(times) < _LONGEST_BURST_MS):
+        times.append(replay_ms())
+    time.sleep(_REST_A_BURST * sum(times) / 1e3)
+    return median(times[1:])
 
 
 def _captured(calls: Sequence[Callable[[], Any]], stream: c_void_p) -> c_void_p:

@@ -60,3 +60,14 @@ def test_a_kernel_that_is_collected_within_a_capture():
         kept(*tensors)
     graph.replay()
     CASE.check(to_numpy(tensors[-1]))
+
+
+@pytest.mark.parametrize(
+    ("replays_ms", "expected_ms", "rest_ms"),
+    [([9, 1, 2, 3, 1, 2, 3, 2], 2, 46), ([12, 10, 8], 9, 60), ([90, 80], 80, 340)],
+)
+def test_a_burst_ends_before_the_clock_would_fall_and_the_gpu_rests(monkeypatch, replays_ms, expected_ms, rest_ms):
+    rests, replays = [], iter([*replays_ms, None])
+    monkeypatch.setattr(_measure.time, "sleep", rests.append)
+    assert _measure.median_of_a_burst(replays.__next__) == expected_ms
+    assert (next(replays), rests) == (None, [rest_ms / 1e3])
