@@ -3,8 +3,9 @@
 import numpy as np
 from tvm import tirx
 
+from carver._staging import is_only_moved
 from carver._tir import Expr, Load, bits_of, branches, cast, constant, dtype_of, find, substitute, uses
-from carver.analysis.layout import Axis
+from carver.analysis.layout import ALIGNMENT, Axis
 from carver.analysis.match import Match
 from carver.analysis.operands import Source
 from carver.formats import E8M0, _type_bits
@@ -71,6 +72,15 @@ def _bits(value: Expr) -> Expr:
     if size >= 32 and isinstance(value, tirx.FloatImm):
         return tirx.const(int(np.array(value.value, dtype).view(f"uint{size}")), f"uint{size}")
     return tirx.reinterpret(f"uint{size}", value)
+
+
+def piece_bytes(match: Match, row: Instruction, operand: str, value: Expr) -> int:
+    """Return how much of a row a thread takes at a time. With little, neighbouring threads read neighbouring elements.
+
+    It takes more if several elements share a word, or must be packed together.
+    """
+    is_plain = lies_along_k(match, value) and is_only_moved(match.problem, row, operand)
+    return max(4, row.bits // 8) if is_plain else ALIGNMENT
 
 
 def lies_along_k(match: Match, value: Expr) -> bool:

@@ -6,7 +6,7 @@ Without it every tile along n computes its tokens again, with the few warps that
 from tvm import tirx
 
 from carver._rounding import ceil_div
-from carver._tir import Expr, cast, uses
+from carver._tir import Expr, Load, bits_of, cast, dtype_of, find, replace_part, same, uses
 from carver.analysis.layout import ALIGNMENT, Matrix
 from carver.analysis.match import Match
 from carver.intrinsics import emit
@@ -35,29 +35,56 @@ def _tokens(match: Match, row: Instruction) -> Expr:
 
 
 def emit_kernel(match: Match, row: Instruction, space: Matrix, *, dependent_launch: bool, shares_sms: bool) -> None:
-    """Each thread writes a piece. `shares_sms` says that the next kernel's blocks leave room for others."""
+    """Each thread writes 16 bytes. `shares_sms` says that the next kernel's blocks leave room for others."""
     # Neighbouring lanes read neighbouring elements, and the block's other warps write the rest of their sectors.
-    along_k = elements.lies_along_k(match, _tokens(match, row))
+    value = _tokens(match, row)
+    along_k = elements.lies_along_k(match, value)
     rows = 1 if along_k else WARP
-    pieces = _THREADS // rows
-    across, down = ceil_div(space.columns, pieces * WORDS), cast("int32", (space.rows + (rows - 1)) // rows)
+    count = elements.piece_bytes(match, row, "b", value) // 4
+    abreast, turns, last = _THREADS // rows, WORDS // count, space.columns // count - 1
+    across, down = ceil_div(space.columns, abreast * WORDS), cast("int32", (space.rows + (rows - 1)) // rows)
+    waits_late = dependent_launch and _is_one_load(value)
     with grid.threads(cast("int32", space.batch) * down * across, _THREADS, cluster=1) as (block, _, thread):
         let_next_kernel_in(dependent_launch)
         if dependent_launch:
             shared = SharedMemory(_BYTES_BESIDE_A_RING if shares_sms else 4 * _THREADS)
-            thread = after_previous_kernel(shared, thread, _THREADS)
+            thread = thread if waits_late else after_previous_kernel(shared, thread, _THREADS)
         batch = emit.let("batch", tirx.truncdiv(block // across, down))
         m = emit.let("m", tirx.truncmod(block // across, down) * rows + thread % rows)
-        piece = emit.let("piece", block % across * pieces + thread // rows)
-        with emit.when(tirx.all(m < space.rows, piece < space.columns // WORDS)):
-            words = piece_of(match, row, batch, m, piece)
-            machine().store_global(space.buffer[cast("int64", batch) * space.rows + m, piece * WORDS], words)
+        first = emit.let("piece", block % across * abreast * turns + thread // rows)
+        pieces = [first + turn * abreast for turn in range(turns)]
+        with emit.when(tirx.all(m < space.rows, first <= last)):
+            words = [word for piece in pieces for word in piece_of(match, row, batch, m, piece, count)]
+            words = [emit.let("word", word) for word in (_loaded_after_wait(words) if waits_late else words)]
+            for turn, piece in enumerate(pieces):
+                with emit.when(piece <= last):
+                    destination = space.buffer[cast("int64", batch) * space.rows + m, piece * count]
+                    machine().store_global(destination, words[turn * count : (turn + 1) * count])
 
 
-def piece_of(match: Match, row: Instruction, batch: Expr, m: Expr, piece: Expr) -> list[Expr]:
-    length = 32 * WORDS // row.bits
-    words = elements.words(match, row, "b", batch, m, elements.last(match.k, piece, length), WORDS)
+def piece_of(match: Match, row: Instruction, batch: Expr, m: Expr, piece: Expr, count: int = WORDS) -> list[Expr]:
+    length = 32 * count // row.bits
+    words = elements.words(match, row, "b", batch, m, elements.last(match.k, piece, length), count)
     return [emit.kept_if(piece * length < match.k.extent, word) for word in words]
+
+
+def _is_one_load(value: Expr) -> bool:
+    """Whether a value is an element of an array, whose address is known without reading anything."""
+    return isinstance(value, Load) and len(find(value, Load)) == 1 and bits_of(value) in (8, 16, 32)
+
+
+def _loaded_after_wait(words: list[Expr]) -> list[Expr]:
+    """Wait for the previous kernel, and load what the words read. ptxas keeps loads that are not read-only below."""
+    loads: list[Load] = []
+    for load in find(words, Load):
+        if not any(same(load, other) for other in loads):
+            loads.append(load)
+    ptx("griddepcontrol.wait")
+    registers = emit.allocate("elements", len(loads), f"uint{bits_of(loads[0])}")
+    for i, load in enumerate(loads):
+        machine().load_global([registers[i]], load)
+        words = [replace_part(word, load, tirx.reinterpret(dtype_of(load), registers[i])) for word in words]
+    return words
 
 
 def let_next_kernel_in(dependent_launch: bool) -> None:

@@ -8,7 +8,7 @@ from tvm import tirx
 from carver._config import Config, TensorConfig
 from carver._rounding import ceil_div
 from carver._stage import BAND, Tile
-from carver._staging import BY_THREADS, elements_at_once, is_only_moved, loose_scales, staging_of
+from carver._staging import BY_THREADS, elements_at_once, loose_scales, staging_of
 from carver._tir import Expr, Load, cast, constant
 from carver.analysis.layout import ALIGNMENT, Matrix
 from carver.analysis.match import Match
@@ -124,10 +124,7 @@ def operand(match: Match, row: Instruction, side: str, tile: Tile, layout: Layou
     """
     (source, axis), staging = elements.side_of(match, side), staging_of(match.problem, row, side)
     view = source.elements if source.elements and row.bits < 16 else source
-
-    # Neighbouring threads read neighbouring elements, unless several share a word or must be packed together.
-    along_k, is_moved = elements.lies_along_k(match, view.value), is_only_moved(match.problem, row, side)
-    size = max(4, row.bits // 8) if along_k and is_moved else ALIGNMENT
+    along_k, size = elements.lies_along_k(match, view.value), elements.piece_bytes(match, row, side, view.value)
 
     def origin(place: Place, step: Index) -> tuple[Index, Index]:
         first = place.n if side == "a" else place.m
