@@ -10,6 +10,8 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from carver._config import Config
+from carver._rounding import ceil_div
+from carver._staging import is_sorted
 from carver._tir import Expr, Var
 from carver.analysis.layout import Matrix
 from carver.analysis.match import Match
@@ -144,8 +146,8 @@ def _produce(config: Config, ring: _Ring, first: grid.Place, streams: Streams, d
                     own = stream.slot_at(place, step, slot, ring.stages)
                     tma.copy(stream, descriptor, ring.shared, place, step, own, ring.full.at(slot))
 
-    # Repacked weights fill the ring while the previous kernel still runs. Some of any others get as far as the L2.
-    early = ring.stages if config.hint.dependent_launch else 1
+    # Repacked weights enter the ring while the previous kernel still runs. Some of any others get as far as the L2.
+    early = _early_slots(config)
     with T.serial(tirx.min(first.steps, early), unroll=False) as step:
         copy(first, step, step, constant=True)
         if config.hint.dependent_launch and (weights := streams.weights[0]) in descriptors and not weights.constant:
@@ -168,6 +170,19 @@ def _produce(config: Config, ring: _Ring, first: grid.Place, streams: Streams, d
         ptx("griddepcontrol.launch_dependents")
     if config.hint.multicast:
         ring.drain()
+
+
+def _early_slots(config: Config) -> int:
+    """Return how many slots get their weights before any tokens are asked for.
+
+    The previous kernel's last loads and the first tokens queue behind them: a whole ring cost an H100 up to 7% more
+    than half of one. Only a prepass that copies beside the ring, and reads little, leaves time for all of it.
+    """
+    hint = config.hint
+    if not hint.dependent_launch:
+        return 1
+    has_time = hint.prepass and config.blocks_per_sm > 1 and not is_sorted(config.problem, config.instruction)
+    return hint.stages if has_time else ceil_div(hint.stages, 2)
 
 
 def _prefetched_steps(config: Config, weights: Stream) -> int:

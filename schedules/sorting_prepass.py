@@ -27,7 +27,9 @@ _LENGTH = 2 * WORDS  # elements of a piece
 class _Row:
     """A block's row of the tokens. Each turn a thread takes one piece, and some turns' loads wait together."""
 
-    def __init__(self, match: Match, row: Instruction, space: Matrix, index: Expr, threads: int) -> None:
+    def __init__(
+        self, match: Match, row: Instruction, space: Matrix, index: Expr, threads: int, *, scatters: bool
+    ) -> None:
         self._match, self._row, self._threads, rows = match, row, threads, cast("int32", space.rows)
         self._batch, self._m = (emit.let("row", part(index, rows)) for part in (tirx.truncdiv, tirx.truncmod))
         matrix = match.a.matrix if match.problem.a.layout == "k_major" and not match.a.codes else None
@@ -35,7 +37,7 @@ class _Row:
         self.pieces = space.columns // WORDS
         self.turns = ceil_div(self.pieces, threads)
         self.at_once = min(self.turns, _PIECES_AT_ONCE)
-        self.start = 4 * threads  # Each thread has a word of its own before the row.
+        self.start = 4 * threads * (scatters or not self._is_copy)  # for a word of each thread's own, before the row
         self.shared = SharedMemory(self.start + round_up(4 * space.columns, LINE))
         self.words = emit.allocate("words", self.at_once * WORDS)
 
@@ -69,8 +71,8 @@ def emit_gathering_kernel(
     share = ceil_div(pieces, blocks)
     with grid.threads(cast("int32", space.buffer.shape[0]) * blocks, _GATHERERS, cluster=1) as (block, _, thread):
         prepass.let_next_kernel_in(dependent_launch)
-        tokens, sources = _Row(match, row, space, block // blocks, _GATHERERS), emit.allocate("sources", _LENGTH)
-        shared = tokens.shared
+        tokens = _Row(match, row, space, block // blocks, _GATHERERS, scatters=False)
+        shared, sources = tokens.shared, emit.allocate("sources", _LENGTH)
         own = emit.hidden("own_piece", tirx.Select(thread < share, block % blocks * share + thread, pieces))
         with emit.when(own < pieces):
             with T.unroll(2) as half:
@@ -106,7 +108,7 @@ def emit_scattering_kernel(
     threads = min(_MOST_SCATTERERS, round_up(space.columns // WORDS, WARPGROUP))
     with grid.threads(cast("int32", space.buffer.shape[0]), threads, cluster=1) as (block, _, thread):
         prepass.let_next_kernel_in(dependent_launch)
-        tokens = _Row(match, row, space, block, threads)
+        tokens = _Row(match, row, space, block, threads, scatters=True)
         shared, words, at_once = tokens.shared, tokens.words, tokens.at_once
         places = emit.allocate("places", at_once * WORDS)
 
