@@ -64,9 +64,7 @@ class Config:
         # The blocks that share a tile add their sums within a cluster, or else through a workspace and a second kernel.
         self.blocks_k = hint.split_k // hint.warps_k
         self.cluster = 1 if row.llvm else self.blocks_k
-        # The instruction's operand whose tile two blocks share.
-        larger = "b" if self.token_tile.size >= self.weight_tiles[0].size else "a"
-        self.multicast = larger if hint.multicast else None
+        self.multicast = self._operand_to_share() if hint.multicast else None
         self.warps_n = self.consumers // (row.threads * hint.warps_m * hint.warps_k)
 
         # Instruction tiles of one team. The instruction's m runs along the user's n.
@@ -74,6 +72,16 @@ class Config:
         self.tiles_m = hint.block_m // (hint.warps_m * row.n)
         self.warp_k = hint.block_k // hint.warps_k
         self.accumulators = self.tiles_n * self.tiles_m * row.m * row.n // row.threads
+
+    def _operand_to_share(self) -> str:
+        """Return the instruction's operand whose tile two blocks share: the larger tile.
+
+        Between equal ones it is the larger matrix, which comes from memory while the other stays in the L2.
+        """
+        tokens, weights, m, n = self.token_tile.size, self.weight_tiles[0].size, self.problem.m, self.problem.n
+        if tokens == weights and set(self.stagings.values()) == {"k_major"} and m and n:
+            return "a" if m < n and ceil_div(m, self.hint.block_m) % 2 == 0 else "b"
+        return "b" if tokens >= weights else "a"
 
     def _divide_a_step(self) -> None:
         """Find the k that is in registers at once, and the k that is summed apart."""

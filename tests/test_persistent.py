@@ -10,6 +10,7 @@ from workloads import FORMS
 
 import carver
 from carver._api import resolve_target
+from carver._config import config_of
 
 SMALL = replace(resolve_target("h100"), sms=4)
 BOTH = {"persistent": True, "multicast": True, **TMA}
@@ -29,6 +30,13 @@ def test_each_structure_with_each_staging(check, structure, staging):
     weights, repack = STAGINGS[staging]
     m = 21 if "mma" in structure else 135
     check(forms.matmul(m, weights(264, 320)), SMALL, repack=repack, hint=STRUCTURES[structure])
+
+
+@pytest.mark.parametrize(("m", "n", "shared"), [(120, 264, "a"), (135, 264, "b"), (250, 136, "b")])
+def test_a_square_tile_shares_the_larger_matrix_if_that_leaves_no_twin_idle(check, m, n, shared):
+    case, chosen = forms.matmul(m, forms.dense(n, 320)), hint("wgmma_m64n64k16_f16", 64, 64, 64, 160, stages=3, **BOTH)
+    assert config_of(carver.analyze(case.func), chosen, SMALL).multicast == shared
+    check(case, SMALL, repack=False, hint=chosen)
 
 
 @pytest.mark.parametrize(("n", "out"), [(200, "float16"), (199, "float16"), (200, "float32")])
