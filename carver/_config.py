@@ -4,7 +4,7 @@ from dataclasses import replace
 from math import gcd
 
 from carver._rounding import ceil_div, round_up
-from carver._stage import Tile, lines_of, scale_shares, stage_of, stored_group, table_bytes
+from carver._stage import Tile, interleaves, lines_of, scale_shares, stage_of, stored_group, table_bytes
 from carver._staging import (
     BY_THREADS,
     code_bits,
@@ -40,6 +40,7 @@ class Config:
         self._lines = lines_of(target, hint.pipeline)
         self.stage = stage_of(problem, row, hint.block_m, hint.block_n, hint.block_k, hint.warps_m, self._lines)
         self.token_tile, self.weight_tiles = self.stage.tokens, self.stage.weights
+        self.interleaved = interleaves(problem, row, hint.block_m) and not hint.multicast
         self._share_out()
         self._divide_a_step()
         self._lay_out_memory()
@@ -59,7 +60,8 @@ class Config:
         self.stagers = min(self.producers // WARP - 1, hint.stages) if self.producers and self.needs_stagers else 0
         # The steps whose operands the consumers stage, before they have anything to multiply.
         by_threads = self.stagers and not hint.persistent and any(way in BY_THREADS for way in self.stagings.values())
-        self.head_start = min(hint.stages, self.consumers // WARP) if by_threads else 0
+        most = hint.stages if hint.shifted_tokens else self.consumers // WARP
+        self.head_start = min(hint.stages, most) if by_threads else 0
         self.producer_registers = 80 if "computed" in self.stagings.values() else 40 if self.stagers else 32
         # The blocks that share a tile add their sums within a cluster, or else through a workspace and a second kernel.
         self.blocks_k = hint.split_k // hint.warps_k
@@ -189,6 +191,7 @@ class Config:
         problem, hint = self.problem, self.hint
         rows, size = (problem.n, hint.block_n) if operand == "a" else (problem.m, hint.block_m)
         is_copied = hint.pipeline == "tma" and self.stagings[operand] in ("k_major", "packed", "rearranged", "prepared")
+        is_copied = is_copied and not (operand == "b" and self.interleaved)
         return is_copied and not problem.experts and self.multicast != operand and (rows is None or 0 < rows < size)
 
     def launch_registers(self, blocks: int) -> int:
@@ -284,7 +287,13 @@ class TensorConfig:
 
 def config_of(problem: Problem, hint: Hint, target: Target) -> Config | TensorConfig:
     """The config has the problem and the hint as the instruction sees them: transposed, if the hint says so."""
-    problem = replace(problem, _prepass=hint.prepass, _late_scales=hint.late_scales, _copied_scales=hint.copied_scales)
+    problem = replace(
+        problem,
+        _prepass=hint.prepass,
+        _late_scales=hint.late_scales,
+        _copied_scales=hint.copied_scales,
+        _shifted_tokens=hint.shifted_tokens,
+    )
     if hint.transposed:
         problem, hint = problem._transposed(), hint._transposed()
     return (TensorConfig if CATALOGUE[hint.instruction].accumulator == "tensor" else Config)(problem, hint, target)

@@ -42,6 +42,7 @@ class Constants:
     early_sorting: float = 0.27  # the share of that which is left if it can read its indices beside the kernel before
     sorting_per_element: float = 0.18
     gathering_per_element: float = 0.06
+    shifted_byte: float = 3  # the L2's time for a byte that cp.async brings from within a line, over one of TMA's
     promotion_exposed: float = 2.9  # for each sum, during which the warpgroup has no instruction in flight
     stalls_when_shared: float = 0.5  # the share of those, and of a chunk's latency, if there are no fragments to load
     issue_beside_wgmma: float = 0.1  # the share of the other instructions' time for which the tensor cores stand still

@@ -132,6 +132,7 @@ class Example:
         if half_fits and dtype != half:
             format = Format(bits=8, decoder=_decoder(side), group_values=0)
             return replace(plain, dtype=half, format=format, layout="k_major" if run == 16 else "computed")
+        plain = replace(plain, _ragged_rows=dtype in HALVES and run != 16)
         return replace(plain, layout="runs", run_bytes=run) if in_runs and "int" not in dtype else plain
 
     def _decoded(self, side: _Storage, dtype: str, buffers: tuple[str, ...]) -> Operand:

@@ -11,6 +11,7 @@ from carver._staging import (
     is_sorted,
     loose_scales,
     once_a_series,
+    reads_halves_by_lane,
     software_scales,
     staging_of,
 )
@@ -23,6 +24,8 @@ LARGEST_GROUP = 128  # the repack repeats the values of a longer group, so that 
 TMA_BOX = 256  # elements along each side
 _PREPASS_ELEMENTS = 1024  # of 16 bits, that one of its blocks writes
 MOST_GATHERED_TOKENS = 32  # With more, one block of a prepass sorts a whole row.
+_SHORTEST_INTERLEAVED = 8192  # A shorter row is gathered as quickly, and its tile needs no padding.
+SHIFT_PADDING = 32  # bytes after a shifted row: its last piece, and as much again to move the next row to other banks
 
 
 def stored_group(group_size: int) -> int:
@@ -38,6 +41,7 @@ class Tile(NamedTuple):
     swizzled: bool
     padding: int = 0  # bytes after each row of a panel, where the copy cannot swizzle
     bank_bytes: int = 128
+    before_swizzled: bool = False  # a swizzled tile may follow it
 
     @property
     def panel_bytes(self) -> int:
@@ -51,7 +55,7 @@ class Tile(NamedTuple):
     def pitch(self) -> int:
         """Bytes from one stage to the next: the swizzle repeats every 1024, and TMA writes to multiples of 128."""
         padding = self.rows * self.padding * ceil_div(self.row_bytes, self.panel_bytes or 1)
-        return round_up(self.size + padding, 1024 if self.swizzled else 128)
+        return round_up(self.size + padding, 1024 if self.swizzled or self.before_swizzled else 128)
 
 
 _SWIZZLED = Tile(0, 0, True)
@@ -81,6 +85,12 @@ def table_bytes(problem: Problem, row: Instruction) -> int:
         return 0
     # A word for each value of a byte, once for each lane, so that no two meet in a bank.
     return 256 * WARP * 4 * (format.decoder == "table")
+
+
+def interleaves(problem: Problem, row: Instruction, block_m: int) -> bool:
+    """Whether a prepass that sorts k writes a tile's tokens side by side, so that it moves them as one for each k."""
+    suits = block_m <= MOST_GATHERED_TOKENS and (problem.k or 0) >= _SHORTEST_INTERLEAVED and not problem.experts
+    return suits and reads_halves_by_lane(row) and is_sorted(problem, row)
 
 
 def prepass_crowds(problem: Problem, row: Instruction, target: Target, count: int) -> bool:
@@ -137,4 +147,6 @@ def stage_of(
             groups = max(1, block_k // stored_group(found.group_size))
             scales[operand] = Tile(groups, 4 * rows // shares[operand], False)
     tokens = Tile(block_m, row_bytes, *lines[2:])
+    if staging_of(problem, row, "b") == "shifted":
+        tokens = Tile(block_m, row_bytes, False, SHIFT_PADDING, before_swizzled=True)
     return Stage(tokens, tuple(weights), scales, sum(tile.pitch for tile in (tokens, *weights, *scales.values())))

@@ -19,9 +19,10 @@ STAGINGS = {
     "prepared": "written to a workspace by a first kernel, in aligned rows of the instruction's type",
     "rows": "copied as it lies by the Tensor Data Mover, which needs no aligned rows, or else gathered in short runs",
     "runs": "gathered in short runs, since it is no matrix with 16-byte-aligned rows",
+    "shifted": "copied in the aligned pieces that cover each row, and shifted into place as it is read",
     "computed": "computed element by element into shared memory, which is slow",
 }
-BY_THREADS = ("runs", "computed")  # TMA can do the others
+BY_THREADS = ("runs", "shifted", "computed")  # TMA can do the others
 DECODED = ("packed", "repacked")
 REPACKS = ("repacked", "rearranged")
 
@@ -71,6 +72,8 @@ def staging_of(problem: Problem, row: Instruction, operand: str) -> str:
     staging = "computed" if row.accumulator == "tensor" and staging in ("packed", "mn_major", "runs") else staging
     staging = "computed" if row.llvm and staging == "packed" else staging
     staging = "rows" if staging == "runs" and side.runs_are_rows and row.feature == "gfx1250" else staging
+    if problem._shifted_tokens and not is_weights and not shifting_obstacle(problem, row):
+        staging = "shifted"
     prepared = problem._prepass and not is_weights and (staging in BY_THREADS or is_sorted(problem, row))
     return "prepared" if prepared else staging
 
@@ -98,6 +101,22 @@ def prepass_obstacle(problem: Problem, row: Instruction) -> str | None:
     if tokens.constant or not (has_weights or is_only_moved(problem, row, "b")):
         return "the operand may be the weights"
     return None
+
+
+def shifting_obstacle(problem: Problem, row: Instruction) -> str | None:
+    """Return why the tokens cannot be shifted into place as they are read, or None if they can."""
+    if not reads_halves_by_lane(row):
+        return "only NVIDIA's 16-bit mma has its lanes read them"
+    if not problem.a._ragged_rows:
+        return "they are no matrix along k with unaligned rows"
+    if problem._prepass or is_sorted(problem, row):
+        return "a prepass aligns them"
+    return None
+
+
+def reads_halves_by_lane(row: Instruction) -> bool:
+    """Whether NVIDIA's lanes load the 16-bit tokens, which so may lie in shared memory in any way."""
+    return row.b_source == "registers" and row.bits == 16 and not row.llvm
 
 
 def _as_values(side: Operand, row: Instruction, is_weights: bool, repacks: bool) -> str:

@@ -14,6 +14,7 @@ from carver._staging import (
     late_scales_obstacle,
     prepass_obstacle,
     promotes,
+    shifting_obstacle,
     software_scales,
 )
 from carver.errors import InvalidArgument
@@ -60,6 +61,8 @@ def matrix_violations(config: Config | TensorConfig) -> Iterator[str]:
         yield "the repack sorts k by its group index, so the tokens need prepass=True"
     if config.hint.late_scales and (reason := late_scales_obstacle(config.problem, config.instruction)):
         yield f"the scales cannot be late: {reason}"
+    if config.hint.shifted_tokens and (reason := shifting_obstacle(config.problem, config.instruction)):
+        yield f"the tokens cannot be shifted: {reason}"
     if config.hint.copied_scales and (reason := copied_scales_obstacle(config.problem, config.instruction)):
         yield f"the scales cannot be copied: {reason}"
     if config.hint.shared_weights and not can_share_weights(config.problem, config.instruction):

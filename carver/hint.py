@@ -18,6 +18,7 @@ _FLAGS = (
     "transposed",
     "prepass",
     "late_scales",
+    "shifted_tokens",
     "persistent",
     "multicast",
     "shared_weights",
@@ -52,6 +53,7 @@ class Hint:
     transposed: bool = False  # A takes the place of the weights, and B that of the tokens, whom the `warps_m` share
     prepass: bool = False  # a first kernel writes the tokens to a workspace, as the instruction reads them
     late_scales: bool = False  # the weights' scales multiply the partial sums, and not each weight
+    shifted_tokens: bool = False  # unaligned rows are copied in aligned pieces, and shifted as they are read
     # For "tma":
     persistent: bool = False  # a block takes tile after tile, and stores one while it multiplies the next
     multicast: bool = False  # two neighbouring blocks each fetch half of the larger operand's tile, for both

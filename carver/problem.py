@@ -34,6 +34,7 @@ class Operand:
     constant: bool = False
     # How its scales lie, if they are words: in aligned rows along k where they fill those, along m or n, or otherwise.
     _scales_layout: Literal["k_major", "mn_major", "scattered"] = field(default="k_major", repr=False)
+    _ragged_rows: bool = field(default=False, repr=False)  # it is 16-bit rows along k that are not aligned
 
     def __post_init__(self) -> None:
         for name, kind in (("format", Format), ("narrow", Narrow), ("scales", Scales)):
@@ -72,6 +73,7 @@ class Problem:
     _prepass: bool = field(default=False, repr=False)
     _late_scales: bool = field(default=False, repr=False)
     _copied_scales: bool = field(default=False, repr=False)
+    _shifted_tokens: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         for name in ("batch", "m", "n", "k"):

@@ -177,12 +177,13 @@ def _early_slots(config: Config) -> int:
 
     The previous kernel's last loads and the first tokens queue behind them: a whole ring cost an H100 up to 7% more
     than half of one. Only a prepass that copies beside the ring, and reads little, leaves time for all of it.
+    Shifted tokens are asked for by other warps, and would queue behind the second half.
     """
     hint = config.hint
     if not hint.dependent_launch:
         return 1
     has_time = hint.prepass and config.blocks_per_sm > 1 and not is_sorted(config.problem, config.instruction)
-    return hint.stages if has_time else ceil_div(hint.stages, 2)
+    return hint.stages if has_time or hint.shifted_tokens else ceil_div(hint.stages, 2)
 
 
 def _prefetched_steps(config: Config, weights: Stream) -> int:
@@ -216,16 +217,24 @@ def _stage(config: Config, ring: _Ring, first: grid.Place, streams: Streams, sta
             ring.advance(count)
             emit.assign(coming, coming + count)
         emit.assign(coming, coming - place.steps)  # The ring runs on from tile to tile.
+    if streams.tokens.ragged:
+        ptx("cp.async.wait_all")
 
 
 def _stage_first_steps(config: Config, ring: _Ring, place: grid.Place, streams: Streams, warp: Expr) -> None:
     """The warps that multiply have nothing to do yet, and there are more of them than stagers."""
-    warps, steps = config.consumers // WARP // config.head_start, tirx.min(config.head_start, place.steps)
-    with emit.when((step := warp // warps) < steps):
-        _fill(ring, replace(place, thread=place.thread % (warps * WARP)), streams, step, step, warps * WARP)
+    steps = tirx.min(config.head_start, place.steps)
+    if streams.tokens.ragged:  # Nothing waits for these copies, so the first step's go first.
+        with T.serial(steps, unroll=False) as step:
+            _fill(ring, place, streams, step, step, config.consumers)
+    else:
+        warps = config.consumers // WARP // config.head_start
+        with emit.when((step := warp // warps) < steps):
+            _fill(ring, replace(place, thread=place.thread % (warps * WARP)), streams, step, step, warps * WARP)
     machine().barrier(config.consumers)
-    with emit.when(warp < steps):
-        ring.full.arrive(warp, place.thread % WARP)
+    with T.unroll(ceil_div(config.head_start * WARP, config.consumers)) as turn:
+        with emit.when((step := turn * (config.consumers // WARP) + warp) < steps):
+            ring.full.arrive(step, place.thread % WARP)
 
 
 def _fill(
@@ -234,6 +243,8 @@ def _fill(
     if left := [stream for stream in streams.all if stream.matrix is None and stream not in but]:
         for stream in left:
             staging.copy_by_threads(stream, ring.shared, place, step, slot, threads)
+        if streams.tokens.ragged:  # The slot's barrier waits for the copies, and the warp goes on to the next step.
+            return ptx("cp.async.mbarrier.arrive.shared.b64", ring.full.at(slot))
         ptx("cp.async.wait_all")
     if streams.tokens.matrix is None:
         ptx("fence.proxy.async.shared::cta")  # wgmma reads them through that proxy.

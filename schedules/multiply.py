@@ -12,7 +12,7 @@ from carver.analysis.match import Match
 from carver.intrinsics import amd, emit
 from carver.intrinsics.catalogue import LINE
 from carver.intrinsics.emit import Index, ptx, u32
-from carver.schedules import fragments, scales, tensorizing, weights
+from carver.schedules import fragments, interleaving, scales, shifting, tensorizing, weights
 from carver.schedules.grid import Place, Team
 from carver.schedules.promotion import Promotion, promotion_of
 from carver.schedules.streams import SharedMemory, Stream, Streams
@@ -28,6 +28,7 @@ class Product:
         self.tokens, self.chunks = streams.tokens, config.warp_k // config.chunk_k
         self.weights = weights.reader(match, config, streams.weights, shared, place, team)
         self.weights.start(streams.repack)
+        self._shifted = shifting.Reader(streams.tokens, shared, place, team) if streams.tokens.ragged else None
         self._scales = scales.InRegisters(match, config, place, team) if self.row.scaling else None
         self._promotion = promotion_of(config, streams, self.weights) if config.promotes else None
         self._atoms = config.chunk_k // self.row.k
@@ -154,11 +155,15 @@ class Product:
         config, k = self.config, chunk * self.config.chunk_k
         if self._b is None:
             return
-        if fragments.are_by_lane(self.row):
+        if fragments.are_by_lane(self.row) or self._shifted or config.interleaved:
             with T.unroll(config.tiles_m) as tile:
                 count = self._atoms * self.row.registers("b")
                 registers = emit.span(self._b, tile * count, count)
                 place = slot, self.team.m + tile * self.row.n, self.team.part * config.warp_k + k
+                if self._shifted:
+                    return self._shifted.load(registers, *place)
+                if config.interleaved:
+                    return interleaving.load(registers, config, self.tokens, self.shared, self.team.lane, *place)
                 return fragments.load(registers, self.row, "b", self.tokens, self.shared, self.team.lane, *place)
         # One ldmatrix fills the fragments of two instructions along k.
         _, j = self.row.element("b", 0, self.team.lane // 8 * (32 // self.row.bits))

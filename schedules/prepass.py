@@ -19,7 +19,7 @@ from carver.schedules.streams import SharedMemory
 
 _THREADS = 128
 # Asking for this much has an SM divide its L1 as it does for a ring, so that it can hold both kernels' blocks.
-_BYTES_BESIDE_A_RING = 13 * 1024
+BYTES_BESIDE_A_RING = 13 * 1024
 WORDS = ALIGNMENT // 4  # that one thread writes
 
 
@@ -43,11 +43,11 @@ def emit_kernel(match: Match, row: Instruction, space: Matrix, *, dependent_laun
     count = elements.piece_bytes(match, row, "b", value) // 4
     abreast, turns, last = _THREADS // rows, WORDS // count, space.columns // count - 1
     across, down = ceil_div(space.columns, abreast * WORDS), cast("int32", (space.rows + (rows - 1)) // rows)
-    waits_late = dependent_launch and _is_one_load(value)
+    waits_late = dependent_launch and is_one_load(value)
     with grid.threads(cast("int32", space.batch) * down * across, _THREADS, cluster=1) as (block, _, thread):
         let_next_kernel_in(dependent_launch)
         if dependent_launch:
-            shared = SharedMemory(_BYTES_BESIDE_A_RING if shares_sms else 4 * _THREADS)
+            shared = SharedMemory(BYTES_BESIDE_A_RING if shares_sms else 4 * _THREADS)
             thread = thread if waits_late else after_previous_kernel(shared, thread, _THREADS)
         batch = emit.let("batch", tirx.truncdiv(block // across, down))
         m = emit.let("m", tirx.truncmod(block // across, down) * rows + thread % rows)
@@ -55,7 +55,7 @@ def emit_kernel(match: Match, row: Instruction, space: Matrix, *, dependent_laun
         pieces = [first + turn * abreast for turn in range(turns)]
         with emit.when(tirx.all(m < space.rows, first <= last)):
             words = [word for piece in pieces for word in piece_of(match, row, batch, m, piece, count)]
-            words = [emit.let("word", word) for word in (_loaded_after_wait(words) if waits_late else words)]
+            words = [emit.let("word", word) for word in (loaded_after_wait(words) if waits_late else words)]
             for turn, piece in enumerate(pieces):
                 with emit.when(piece <= last):
                     destination = space.buffer[cast("int64", batch) * space.rows + m, piece * count]
@@ -68,12 +68,12 @@ def piece_of(match: Match, row: Instruction, batch: Expr, m: Expr, piece: Expr, 
     return [emit.kept_if(piece * length < match.k.extent, word) for word in words]
 
 
-def _is_one_load(value: Expr) -> bool:
+def is_one_load(value: Expr) -> bool:
     """Whether a value is an element of an array, whose address is known without reading anything."""
     return isinstance(value, Load) and len(find(value, Load)) == 1 and bits_of(value) in (8, 16, 32)
 
 
-def _loaded_after_wait(words: list[Expr]) -> list[Expr]:
+def loaded_after_wait(words: list[Expr]) -> list[Expr]:
     """Wait for the previous kernel, and load what the words read. ptxas keeps loads that are not read-only below."""
     loads: list[Load] = []
     for load in find(words, Load):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tvm import tirx
 
-from carver._config import SCALAR, TensorConfig, config_of
+from carver._config import SCALAR, Config, TensorConfig, config_of
 from carver._stage import MOST_GATHERED_TOKENS
 from carver._staging import REPACKS
 from carver._tir import Buffer, Var, uses
@@ -16,7 +16,17 @@ from carver.intrinsics import emit
 from carver.intrinsics.amd import Gcn
 from carver.intrinsics.machine import emitting_for
 from carver.intrinsics.nvidia import Ptx
-from carver.schedules import asynchronous, prepass, repack, scalar, sorting_prepass, split, synchronous, tensor_memory
+from carver.schedules import (
+    asynchronous,
+    interleaving,
+    prepass,
+    repack,
+    scalar,
+    sorting_prepass,
+    split,
+    synchronous,
+    tensor_memory,
+)
 from carver.schedules.codegen import for_codegen
 from carver.targets import Target
 
@@ -94,7 +104,11 @@ def _emit_kernel(
         return scalar.emit_kernel(match, hint)
     config, match = config_of(match.problem, hint, target), match.transposed() if hint.transposed else match
     match, row, space = replace(match, problem=config.problem), config.instruction, None
-    if hint.prepass:
+    if isinstance(config, Config) and config.interleaved:
+        assert plan and plan.sorting
+        space = workspaces["interleaved", len(workspaces)] = interleaving.workspace(match, config, limit)
+        interleaving.emit_kernel(match, config, space, plan.sorting)
+    elif hint.prepass:
         space = workspaces.setdefault((hint.transposed, row.bits), prepass.workspace(match, row))
         order, tokens, dependent = plan.sorting if plan else None, match.m.size or limit, hint.dependent_launch
         if not order:

@@ -13,6 +13,7 @@ from carver.analysis.layout import ALIGNMENT
 from carver.intrinsics import emit
 from carver.intrinsics.emit import Index, ptx, u32
 from carver.intrinsics.machine import machine
+from carver.schedules import shifting
 from carver.schedules.grid import Place
 from carver.schedules.streams import SharedMemory, Stream
 
@@ -86,6 +87,8 @@ def few_loads(streams: Sequence[Stream], place: Place, threads: int) -> list[Str
 
 def copy_by_threads(stream: Stream, shared: SharedMemory, place: Place, step: Index, slot: Index, threads: int) -> None:
     """Start the copy of a step's tile by cp.async, or compute it."""
+    if stream.ragged:
+        return shifting.copy(stream, shared, place, step, slot, threads)
     pieces, size = _pieces(stream, place, threads), stream.piece_bytes
     turn, turns, exists, row, byte = pieces
     (inside, source), destination = pieces.source(stream, place, step), shared.at(stream.address(slot, row, byte))

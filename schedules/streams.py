@@ -44,6 +44,7 @@ class Stream:
     sharers: int = 1  # blocks of a cluster, which each fetch some rows for all
     # The matrix may have fewer rows than the tile, and TMA copies only those. Its own zeros cost far more than data.
     trimmed: bool = False
+    ragged: Matrix | None = None  # in place of `matrix`: a row of the tile starts with the piece that it begins in
     span: int = 1  # steps that one tile serves. Unless that is 1, the tiles take the ring's slots in their own turn.
 
     @property
@@ -101,6 +102,8 @@ class Streams:
     def __init__(self, match: Match, config: Config, repack: Repack | None, workspace: Matrix | None) -> None:
         row, layout, self.repack = config.instruction, Layout(config.hint.stages), repack
         self.tokens = operand(match, row, "b", config.token_tile, layout, workspace)
+        if config.interleaved:
+            self.tokens = _interleaved(match, config, self.tokens)
         if config.stagings["a"] == "repacked":
             self.weights = repacked(match, config, config.weight_tiles, repack, layout)
         else:
@@ -145,6 +148,8 @@ def operand(match: Match, row: Instruction, side: str, tile: Tile, layout: Layou
         )
 
     stream = Stream(tile=tile, offset=layout.place(tile), origin=origin, starts_anywhere=bool(match.experts))
+    if staging == "shifted":
+        return replace(stream, ragged=source.ragged)
     if staging in ("rearranged", "prepared"):
         assert copy is not None
         return replace(stream, matrix=copy, constant=staging == "rearranged")
@@ -156,6 +161,18 @@ def operand(match: Match, row: Instruction, side: str, tile: Tile, layout: Layou
         at_once = max(1, elements_at_once(match.problem, row, side) * row.bits // (8 * size))
         return replace(stream, piece=computed, piece_bytes=size, pieces_at_once=at_once, rows_first=not along_k)
     return replace(stream, matrix=view.matrix, padded=staging == "padded", transposed=staging == "mn_major")
+
+
+def _interleaved(match: Match, config: Config, tokens: Stream) -> Stream:
+    """The workspace holds each step's tile in one stretch, as `interleaving` has written it."""
+    assert tokens.matrix is not None
+    hint, width = config.hint, 4 * tokens.matrix.columns
+    rows, steps = tokens.tile.size // width, ceil_div(int(match.k.extent), hint.block_k)
+
+    def origin(place: Place, step: Index) -> tuple[Index, Index]:
+        return (place.m // hint.block_m * steps + step) * rows, 0
+
+    return replace(tokens, tile=Tile(rows, width, False), origin=origin)
 
 
 def repacked(

@@ -1,6 +1,7 @@
 """Single PTX instructions against the PTX ISA's own formulas and NumPy."""
 
 from fractions import Fraction
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -349,6 +350,26 @@ def test_cp_async_reads_a_prefix_and_zeroes_the_rest():
     source = np.arange(1, 17, dtype=np.uint8)
     out = emulate(kernel, Source=source, Out=np.ones((17, 4), np.uint32)).view(np.uint8)
     np.testing.assert_array_equal(out, np.tril(np.tile(source, (17, 1)), -1))
+
+
+def test_an_mbarrier_tracks_the_copies_before_its_arrive_and_no_later_one():
+    def kernel(source, out, *, read):
+        with grid(1, 1):
+            shared, word = Shared(48), local("word", 1)
+            ptx("mbarrier.init.shared.b64", shared(32), u32(1))
+            ptx("cp.async.cg.shared.global", shared(0), T.address_of(source[0]), 16)
+            ptx("cp.async.mbarrier.arrive.shared.b64", shared(32))
+            ptx("cp.async.cg.shared.global", shared(16), T.address_of(source[4]), 16)
+            ptx("mbarrier.arrive.shared.b64", shared(32), u32(1))
+            shared.wait(32, 0)
+            ptx("ld.shared.b32", word[0], shared(read))
+            ptx("cp.async.wait_all")
+            store(out, 0, word[0])
+
+    arrays = {"Source": np.arange(7, 15, dtype=np.uint32), "Out": np.zeros(1, np.uint32)}
+    assert emulate(partial(kernel, read=4), **arrays) == 8
+    with pytest.raises(EmulationError, match=r"race: read of byte 16 .* written in a cp.async"):
+        emulate(partial(kernel, read=16), **arrays)
 
 
 def test_elect_picks_one_lane_of_each_warp():

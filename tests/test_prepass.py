@@ -8,17 +8,19 @@ import pytest
 import tvm
 from conftest import disassemble, to_torch
 from narrow_forms import E2M3
-from operands import Symbolic, multiply, plain
+from operands import Stored, Symbolic, multiply, plain
 from shape_forms import conv2d
+from test_kernels import TMA, hint
 from tvm import te
 from workloads import AWQ, FORMS
 
 import carver
+from carver import _stage
 
 
 def with_prepass(case, target="h100"):
     hints = carver.hints(case.func, target, constants=case.constants, top=9999)
-    return next(hint for hint in hints if hint.prepass)
+    return next(each for each in hints if each.prepass)
 
 
 @pytest.mark.parametrize(
@@ -47,6 +49,41 @@ def test_six_bit_tokens_get_the_padding_that_tcgen05_reads(check):
 def test_the_workspace_follows_a_symbolic_count(check):
     first, *others = (FORMS["two's complement"](Symbolic(m), 24, 77) for m in (1, 0, 70))
     check(first, hint=with_prepass(first), others=others)
+
+
+INTERLEAVED = hint("mma_m16n8k16_f16", 16, 64, 256, 288, warps_k=2, split_k=4, prepass=True, **TMA)
+
+
+@pytest.fixture
+def short_rows_interleave(monkeypatch):
+    """The emulator would take minutes to sort a row as long as those that do."""
+    monkeypatch.setattr(_stage, "_SHORTEST_INTERLEAVED", 0)
+
+
+@pytest.mark.usefixtures("short_rows_interleave")
+@pytest.mark.parametrize(("m", "block_m"), [(1, 8), (7, 8), (16, 16), (21, 24), (30, 32), (37, 16)])
+def test_few_tokens_are_sorted_side_by_side(check, m, block_m):
+    kernel = check(FORMS["GPTQ, group index"](m, 72, 1152), hint=replace(INTERLEAVED, block_m=block_m))
+    assert "x4.trans" in kernel.source
+
+
+@pytest.mark.usefixtures("short_rows_interleave")
+def test_a_symbolic_count_of_tokens_is_sorted_side_by_side(check):
+    first, *others = (FORMS["GPTQ, group index"](Symbolic(m), 24, 384) for m in (3, 0, 16, 70))
+    assert "x4.trans" in check(first, others=others).source
+
+
+@pytest.mark.usefixtures("short_rows_interleave")
+@pytest.mark.parametrize(
+    "tokens",
+    [plain("float16", transposed=True), plain("float16", margin=1), replace(plain("float16", scale="same"), group=32)],
+    ids=["transposed", "unaligned", "scaled"],
+)
+@pytest.mark.parametrize("target", ["h100", "a100"])
+def test_any_tokens_are_sorted_side_by_side(check, tokens, target):
+    on_ampere = {"pipeline": "cp.async", "dependent_launch": False, "threads": 256, "split_k": 2}
+    chosen = replace(INTERLEAVED, **on_ampere) if target == "a100" else INTERLEAVED
+    check(multiply(tokens, Stored(group=32, group_index="uneven"), 19, 72, 601), target, hint=chosen)
 
 
 @pytest.mark.parametrize("name", ["W @ x", "A-group fp8 CCR", "A-group fp8 CCC"])
@@ -78,17 +115,19 @@ def test_the_rule_keeps_the_signature():
     assert [p.name for p in schedule.mod["main"].params] == [p.name for p in func.params]
 
 
-def test_no_token_is_read_before_the_previous_kernel_has_ended(tmp_path):
-    case = FORMS["W @ x"](16, 48, 256)
+@pytest.mark.parametrize(("name", "k", "load"), [("W @ x", 256, "LDG"), ("GPTQ, group index", 8192, "LDG.E.U16")])
+def test_no_token_is_read_before_the_previous_kernel_has_ended(tmp_path, name, k, load):
+    case = FORMS[name](16, 48, k)
     kernel = carver.compile(case.func, "h100", constants=case.constants, hint=with_prepass(case))
     assert kernel.hint.dependent_launch
     (code,) = (part for part in disassemble(kernel, tmp_path).split(".section") if "LDG" in part and "MMA" not in part)
-    assert code.index("ACQBULK") < code.index("LDG")
+    assert code.index("ACQBULK") < code.index(load)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("framework", ["torch", "tvm"])
-def test_a_chain_of_launches_that_reuse_the_workspace(framework):
+@pytest.mark.parametrize("way", ["prepass", "shifted_tokens"])
+def test_a_chain_of_launches_sees_no_stale_tokens_or_workspace(framework, way):
     import torch
 
     n = 1001
@@ -96,8 +135,8 @@ def test_a_chain_of_launches_that_reuse_the_workspace(framework):
     (b,) = forms.placeholders(B=rotation)
     a, r = te.placeholder((16, n), "float16", "A"), te.reduce_axis((0, n))
     func = te.create_prim_func([a, b, te.compute((16, n), lambda i, j: te.sum(a[i, r] * b[j, r], r))])
-    hint = next(hint for hint in carver.hints(func, "auto", constants="B", top=9999) if hint.prepass)
-    run = carver.compile(func, "auto", constants="B", hint=hint).bind(to_torch(rotation))
+    chosen = next(each for each in carver.hints(func, "auto", constants="B", top=9999) if getattr(each, way))
+    run = carver.compile(func, "auto", constants="B", hint=chosen).bind(to_torch(rotation))
     start = torch.randint(-9, 9, (16, n), device="cuda").half()
     pair = [start.clone(), torch.empty_like(start)]
     given = pair if framework == "torch" else [tvm.runtime.from_dlpack(x) for x in pair]

@@ -31,6 +31,7 @@ class Source:
     matrix: Matrix | None = None  # the array itself, or its packed words, if they can be copied as they are
     transposed: bool = False  # the matrix has k down its rows
     runs: Runs | None = None
+    ragged: Matrix | None = None  # the array itself, if it is 16-bit rows along k that are not aligned
     windows: bool = False
     codes: Codes | None = None
     elements: Elements | None = None
@@ -66,6 +67,7 @@ class Source:
             runs_are_rows=any(x and x.runs and x.runs.matrix for x in (self, self.elements)),
             buffers=buffers,
             _scales_layout=self.scales_layout,
+            _ragged_rows=self.ragged is not None,
         )
 
 
@@ -180,6 +182,7 @@ def _source(factors: Factors, view: _View, elements: Elements | None, *, gathers
         matrix=matrix,
         transposed=matrix is not along_k,
         runs=None if matrix or is_integer(value) or bits_of(value) == 64 else as_runs(view.value, side),
+        ragged=None if matrix or dtype_of(value) not in HALVES else as_matrix(view.value, *side, alignment=2),
         windows=has_windows(view.value, side),
         codes=found,
         elements=elements,

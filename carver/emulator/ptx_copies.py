@@ -21,26 +21,33 @@ _BOX_ALIGNMENT = 128
 
 
 class _Groups:
-    """9.7.9.25.1.1: a warp's copies, as one event for each group."""
+    """9.7.9.25.1.1: a warp's copies, as one event for each group or each part of one that an mbarrier tracks."""
 
     what = "a cp.async"
 
     def __init__(self) -> None:
-        self.open: int | None = None
-        self.committed: list[int | None] = []
+        self.latest: int | None = None
+        self.open: list[int] = []
+        self.committed: list[list[int]] = []
 
     def event(self, warp: Warp) -> int:
-        if self.open is None:
-            self.open = warp.begin(self.what)
-        return self.open
+        if self.latest is None:
+            self.latest = warp.begin(self.what)
+            self.open.append(self.latest)
+        return self.latest
 
     def commit(self) -> None:
         self.committed.append(self.open)
-        self.open = None
+        self.latest, self.open = None, []
+
+    def so_far(self) -> list[int]:
+        """Return the events that the warp has not waited for. Later copies belong to another."""
+        self.latest = None
+        return [event for group in (*self.committed, self.open) for event in group]
 
     def wait(self, warp: Warp, pending: int) -> None:
         while len(self.committed) > pending:
-            if (event := self.committed.pop(0)) is not None:
+            for event in self.committed.pop(0):
                 warp.known.learn(event)
 
 
@@ -82,6 +89,20 @@ def _copy(instruction: Instruction) -> Evaluator:
         memory.write(strand, destinations(strand), rows, Operation(groups.event(strand.warp), groups, bypasses=False))
 
     return copy
+
+
+def _arrive_after_copies(instruction: Instruction) -> Evaluator:
+    """`cp.async.mbarrier.arrive`: the current phase also waits for the copies so far, and its count is unchanged."""
+    instruction.allow(noinc=("",))
+    pointers = instruction.address("addr", "shared")
+
+    def arrive(strand: Strand) -> None:
+        events = strand.warp.state(_Groups).so_far()
+        for pointer in set(pointers(strand).tolist()):
+            for event in events:
+                find_mbarrier(strand, pointer).gathered.learn(event)
+
+    return arrive
 
 
 def _read_prefixes(strand: Strand, pointers: np.ndarray, lengths: np.ndarray, size: int) -> np.ndarray:
@@ -237,6 +258,7 @@ ENTRIES: dict[str, Entry] = {
     "cp_async_cg": _copy,
     "cp_async_cg_src_size": _copy,
     "cp_async_commit_group": _commit(_Groups),
+    "cp_async_mbarrier_arrive": _arrive_after_copies,
     "cp_async_wait_all": _wait(_Groups),
     "cp_async_wait_group": _wait(_Groups),
 }

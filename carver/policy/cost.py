@@ -7,7 +7,7 @@ from typing import NamedTuple
 from carver._config import MOST_SORTED_SEGMENTS, Config, TensorConfig
 from carver._constants import Constants
 from carver._rounding import ceil_div
-from carver._stage import BAND, MOST_GATHERED_TOKENS, prepass_crowds
+from carver._stage import BAND, MOST_GATHERED_TOKENS, interleaves, prepass_crowds
 from carver._staging import is_only_moved, is_sorted
 from carver.formats import _type_bits
 from carver.hint import Hint
@@ -140,7 +140,7 @@ def prepass_us(problem: Problem, row: Instruction, target: Target, count: int, c
     instructions = elements * (4 if is_only_moved(problem, row, "b") else 12) / WARP
     issue_us = instructions / (target.sms * SCHEDULERS * c.issue_efficiency * per_us)
     if is_sorted(problem, row) and m <= MOST_GATHERED_TOKENS:
-        issue_us = k * c.gathering_per_element / per_us
+        issue_us = issue_us if interleaves(problem, row, m) else k * c.gathering_per_element / per_us
     elif is_sorted(problem, row):  # One SM sorts a whole row.
         issue_us = ceil_div(elements // k, target.sms) * k * c.sorting_per_element / per_us
     return c.prepass_latency / per_us + soft_maximum(c.sharpness, memory_us, issue_us)

@@ -83,6 +83,8 @@ def _clocks_a_line(problem: Problem, target: Target, shape: Shape, tokens: float
     instructions += warps / warps_k * c.step_instructions / 2 + block_n * line.staging[0] + block_m * line.staging[1]
     readers = block_n / row.m if row.asynchronous else warps / (warps_m * warps_k)
     tensor, fetched = sums * row.line_k / steps.macs_per_clock(row, target), block_n * line.weight_bytes + tokens * LINE
+    if problem._shifted_tokens:
+        fetched += (c.shifted_byte - 1) * tokens * LINE
     issue = instructions * (4 if row.lanes == 64 else 1 / c.issue_efficiency) / target.schedulers
     shared = (fetched + block_n * line.weight_bytes * warps_m + readers * tokens * LINE) / steps.SHARED_BYTES_PER_CLOCK
     busy = (tensor**4 + issue**4 + shared**4 + (fetched / target.l2_bytes_per_clock) ** 4) ** 0.25

@@ -70,10 +70,14 @@ def _rank(
 ) -> tuple[Hint, ...]:
     """Rank by the product of the times at these token counts, and predict for the last."""
     last, views = counts[-1], space.views(problem, target, workspace)
-    scored = _in_registers(views, target, counts, ceil_div(top, _HINTS_AN_EFFORT), family, workspace)
+    effort, scored = ceil_div(top, _HINTS_AN_EFFORT), []
+    for shifts in (False, True):  # The screen is too rough to weigh shifting against a prepass.
+        own = [view for view in views if view[0]._shifted_tokens == shifts]
+        scored += _in_registers(own, target, counts, effort, family, workspace)
     scored += (
         _scored(config, transposed, counts)
         for view, transposed in views
+        if not view._shifted_tokens
         for config in space.tensor_configs(view, target, last)
         if family in (None, config.instruction.family) and _can_run(config)
     )

@@ -18,6 +18,7 @@ from carver._staging import (
     operand_of,
     prepass_obstacle,
     promotes,
+    shifting_obstacle,
     software_scales,
     staged_scales,
     staging_of,
@@ -41,6 +42,7 @@ _WARP_LAYOUTS = (
     *((1, 1, 1, 4), (2, 1, 1, 4), (1, 2, 1, 4), (4, 1, 1, 1), (4, 1, 1, 2), (4, 1, 1, 4), (2, 2, 1, 2), (2, 2, 1, 4)),
     *((8, 1, 1, 1), (8, 1, 1, 2), (4, 2, 1, 1), (4, 2, 1, 2), (8, 2, 1, 1), (4, 4, 1, 1), (2, 4, 2, 1), (4, 4, 2, 1)),
 )
+_SHIFTING_LAYOUTS = ((1, 1, 1, 4), (1, 2, 1, 4), (1, 4, 1, 4))  # Each team along n would shift the tokens again.
 
 
 class Shape(NamedTuple):
@@ -92,9 +94,18 @@ def views(problem: Problem, target: Target, workspace: bool) -> list[tuple[Probl
     found = []
     for view in _orientations(problem, target):
         found.append((view, view is not problem))
+        if any(shifting_obstacle(view, row) is None for row, *_ in preferred_series(view, target)):
+            found.append((_shifting(view, target), view is not problem))
         if workspace and any(prepass_obstacle(view, row) is None for row, *_ in preferred_series(view, target)):
             found.append((replace(view, _prepass=True), view is not problem))
     return found
+
+
+def _shifting(problem: Problem, target: Target) -> Problem:
+    """Its warps hold many tiles of few tokens, whose registers leave room for a second block only with late scales."""
+    rows = (row for row, *_ in preferred_series(problem, target) if not shifting_obstacle(problem, row))
+    is_late = (problem.m or 0) <= _MOST_TOKENS_FOR_LATE_SCALES and not late_scales_obstacle(problem, next(rows))
+    return replace(problem, _shifted_tokens=True, _late_scales=is_late)
 
 
 def _orientations(problem: Problem, target: Target) -> list[Problem]:
@@ -129,7 +140,8 @@ def shapes(problem: Problem, target: Target, count: int, workspace: bool) -> Ite
     """Yield the shapes of the instructions that sum in registers. Symbolic extents are taken to be `count`."""
     series = [rows for rows in preferred_series(problem, target) if rows[0].accumulator == "registers"]
     m, n, _ = problem._extents(count)
-    for rows in series:
+    shifts = problem._shifted_tokens
+    for rows in (rows for rows in series if not (shifts and shifting_obstacle(problem, rows[0]))):
         computes = "computed" in (staging_of(problem, rows[0], operand) for operand in "ab")
         promoted = promotes(problem, rows[0])
         one_per_tile = len(rows) > 1  # The instruction itself spans the tokens.
@@ -146,13 +158,14 @@ def shapes(problem: Problem, target: Target, count: int, workspace: bool) -> Ite
         # What has to be computed is better shared among all warps.
         pipeline = "tma" if "tma" in target.features and problem.k and (one_per_tile or not computes) else "cp.async"
         by_width = {row.n: row for row in rows}
+        layouts = _WARPGROUP_LAYOUTS if rows[0].threads > WARP else _SHIFTING_LAYOUTS if shifts else _WARP_LAYOUTS
         for block_m in token_tiles(problem, m, list(by_width) if one_per_tile else range(8, 129, 8)):
             row, along_m = by_width.get(block_m, rows[0]), tiles_along_m(problem, m, block_m)
-            for teams_n, tiles_n, teams_m, teams_k in _WARPGROUP_LAYOUTS if row.threads > WARP else _WARP_LAYOUTS:
+            for teams_n, tiles_n, teams_m, teams_k in layouts:
                 block_n = teams_n * tiles_n * row.m
                 sums = tiles_n * row.m * block_m // teams_m // row.threads * (1 + (row.bits == 64))
                 sums += promoted * sums // tiles_n * 3 // 4  # the partial sums, which save some other registers
-                if sums > 176 or (teams_m > 1 and block_m % 64) or (tiles_n > 2 and block_m < 32):
+                if sums > 176 or (teams_m > 1 and block_m % 64) or (tiles_n > 2 and block_m < 32 and not shifts):
                     continue
                 tiles = along_m * ceil_div(n, block_n)
                 if teams_k > 1 and tiles > 2 * target.sms:
@@ -232,6 +245,8 @@ def rings(problem: Problem, target: Target, count: int, shape: Shape) -> Iterato
                         prepass=problem._prepass,
                         shared_weights=is_dense and can_share_weights(problem, row),
                         copied_scales=problem._copied_scales,
+                        late_scales=problem._late_scales,
+                        shifted_tokens=problem._shifted_tokens,
                     )
                     config = Config(problem, hint, target)
                     if config.registers <= config.register_limit(1):
@@ -243,7 +258,7 @@ def variants(config: Config, count: int) -> Iterator[Config]:
     """Yield a config with late scales, persistent blocks or multicast, where those may pay."""
     problem, hint, target = config.problem, config.hint, config.target
     few_tokens = problem._extents(count)[0] <= _MOST_TOKENS_FOR_LATE_SCALES * max(1, problem.experts)
-    if few_tokens and not late_scales_obstacle(problem, config.instruction):
+    if few_tokens and not hint.late_scales and not late_scales_obstacle(problem, config.instruction):
         yield Config(_changed(problem, _late_scales=True), replace(hint, late_scales=True), target)
     if not config.instruction.asynchronous or hint.split_k > 1 or problem.experts or hint.block_m < _FEWEST_TO_WALK:
         return

@@ -57,6 +57,9 @@ def step_clocks_on_nvidia(config: Config, tokens: int, c: Constants, fill: float
     else:
         instructions += multiplies + config.tiles_m * atoms / 2
         token_reads = teams * config.tiles_m * atoms * row.n * row.k * row.bits // 8
+    # A shifted register takes two loads and a permutation, which a lone warp issues while it waits for others.
+    shifting = hint.shifted_tokens * 5.5 * config.tiles_m * atoms
+    token_reads *= 1 + hint.shifted_tokens
     if _is_emulated(row, target):
         instructions += 7 * multiplies
     weight_bytes = sum(tile.size for tile in config.weight_tiles)
@@ -84,7 +87,9 @@ def step_clocks_on_nvidia(config: Config, tokens: int, c: Constants, fill: float
     fetched = weight_bytes + fill * min(tokens, hint.block_m) * config.token_tile.row_bytes
     if config.multicast:
         fetched -= (config.token_tile if config.multicast == "b" else config.weight_tiles[0]).size / 2
-    issued = max(warps, SCHEDULERS) * instructions + staging * bool(config.stagers)
+    if hint.shifted_tokens:
+        fetched = weight_bytes + c.shifted_byte * config.token_tile.size
+    issued = max(warps, SCHEDULERS) * (instructions + shifting) + staging * bool(config.stagers)
     issuing = issued / (SCHEDULERS * c.issue_efficiency)
     busy = {
         "tensor cores": teams * multiplies * each + row.asynchronous * c.issue_beside_wgmma * issuing,
@@ -103,7 +108,9 @@ def step_clocks_on_nvidia(config: Config, tokens: int, c: Constants, fill: float
     if row.asynchronous and not config.promotes and config.stagings["a"] not in DECODED:  # Such slots are the largest.
         refill = max(refill, c.slot_transfer * staged / target.l2_bytes_per_clock)
     filling = refill / (hint.stages - 1 - 0.5 * row.asynchronous)
-    if config.stagers:
+    if config.stagers and hint.shifted_tokens:
+        filling = max(filling, staging * c.lone_warp_per_instruction / config.stagers)
+    elif config.stagers:
         work = max(1, loads) * c.memory_latency + staging * c.lone_warp_per_instruction
         steps = ceil_div(ceil_div(problem.k or 1, hint.block_k), config.blocks_k)
         by_stagers = max(0, steps - config.head_start) * work / min(config.stagers, hint.stages - 1)
@@ -169,6 +176,8 @@ def _staging_work(config: Config) -> tuple[float, float]:
         if config.stagings[operand] == "computed":
             per_lane += (6 if is_only_moved(problem, row, operand) else 12) * rows * hint.block_k
             loads += rows * hint.block_k / elements_at_once(problem, row, operand) / WARP
+        elif config.stagings[operand] == "shifted":
+            per_lane += 3 * rows * hint.block_k * row.bits / 128
         elif config.stagings[operand] == "runs":
             per_lane += 8 * rows * hint.block_k * row.bits / 8 / run_bytes(problem, row, operand)
     return per_lane / WARP, loads

@@ -1,0 +1,93 @@
+"""Tokens in rows that are not aligned, which lanes shift into place as they read them."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from operands import Stored, Symbolic, multiply, plain
+from shape_forms import batched
+from test_kernels import TMA, hint
+from workloads import FORMS
+
+import carver
+
+BASE = hint("mma_m16n8k16_f16", 16, 64, 256, 256, stages=3, warps_k=4, split_k=8, shifted_tokens=True, **TMA)
+FOR_AMPERE = replace(BASE, pipeline="cp.async", dependent_launch=False, threads=128, split_k=4)
+
+
+def int4(m, k, n=72, **tokens):
+    return multiply(plain("float16", **tokens), Stored(group=64), m, n, k)
+
+
+@pytest.mark.parametrize("tail", range(1, 8))
+def test_every_shift_of_a_row(check, tail):
+    check(int4(13 + tail, 2048 + tail), hint=BASE)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"block_m": 8, "block_k": 64, "warps_k": 1, "split_k": 1, "stages": 8, "late_scales": True},
+        {"block_m": 24, "block_k": 1024, "stages": 2, "threads": 352},
+        {"block_m": 64, "block_k": 128, "warps_m": 2, "warps_k": 1, "split_k": 3, "threads": 192},
+    ],
+)
+@pytest.mark.parametrize("k", [1279, 1531])
+def test_any_tile(check, changes, k):
+    check(int4(70, k), hint=replace(BASE, **changes))
+
+
+def test_a_gpu_with_no_tma(check):
+    check(int4(5, 1101), "a100", hint=FOR_AMPERE)
+
+
+def test_dense_weights_are_swizzled_behind_the_tokens(check):
+    chosen = replace(BASE, instruction="mma_m16n8k16_bf16", block_m=8)
+    check(multiply(plain("bfloat16"), plain("bfloat16"), 11, 72, 1027, out="float32"), hint=chosen)
+
+
+def test_rows_with_a_margin(check):
+    check(int4(9, 1024, margin=3), hint=BASE)
+
+
+def test_symbolic_tokens(check):
+    check(int4(Symbolic(17), 777), hint=BASE, others=[int4(Symbolic(1), 777)])
+
+
+def test_a_batch_whose_matrices_start_anywhere(check):
+    check(batched((3,), (3,), 5, 24, 601), hint=BASE)
+
+
+def test_experts_whose_rows_start_anywhere(check):
+    case = FORMS["dense experts, where"](37, 50, 333)
+    hints = carver.hints(case.func, "h100", constants=case.constants, top=9999)
+    check(case, hint=next(each for each in hints if each.shifted_tokens))
+
+
+def test_a_token_that_is_not_finite_spoils_no_other():
+    """The pieces that cover a row hold the ends of its neighbours."""
+    case = int4(16, 515)
+    case.inputs[0][1::2] = np.nan
+    out = np.zeros_like(case.expected)
+    carver.compile(case.func, "h100", constants=case.constants, hint=BASE).emulate(*case.inputs, out)
+    np.testing.assert_array_equal(out[::2], case.expected[::2])
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "reason"),
+    [
+        (lambda: int4(16, 1024), {}, "no matrix along k with unaligned rows"),
+        (lambda: int4(17, 1027, transposed=True), {}, "no matrix along k with unaligned rows"),
+        (lambda: int4(16, 1027), {"prepass": True}, "a prepass aligns them"),
+        (lambda: int4(16, 1027), {"instruction": "wgmma_m64n16k16_f16"}, "only NVIDIA's 16-bit mma"),
+    ],
+)
+def test_it_is_refused_where_it_cannot_serve(case, changes, reason):
+    with pytest.raises(carver.Unsupported, match=reason):
+        carver.compile(case().func, "h100", constants=case().constants, hint=replace(BASE, **changes))
+
+
+def test_it_is_chosen_for_few_tokens_and_a_prepass_for_many():
+    few, many = (int4(m, 4099, 4096) for m in (4, 512))
+    assert "shifted into place" in carver.explain(few.func, "h100", constants=few.constants)
+    assert carver.hints(many.func, "h100", constants=many.constants)[0].prepass
