@@ -42,7 +42,8 @@ class Constants:
     early_sorting: float = 0.27  # the share of that which is left if it can read its indices beside the kernel before
     sorting_per_element: float = 0.18
     gathering_per_element: float = 0.06
-    shifted_byte: float = 3  # the L2's time for a byte that cp.async brings from within a line, over one of TMA's
+    shifted_byte: float = 2  # the L2's time for a byte that cp.async brings from within a line, over one of TMA's
+    shifted_chains: float = 0.8  # the share of a lone warp's time that is left if four tiles use each shifted token
     promotion_exposed: float = 2.9  # for each sum, during which the warpgroup has no instruction in flight
     stalls_when_shared: float = 0.5  # the share of those, and of a chunk's latency, if there are no fragments to load
     issue_beside_wgmma: float = 0.1  # the share of the other instructions' time for which the tensor cores stand still
@@ -63,6 +64,7 @@ _SHARES = (
     "crowding_when_early",
     "crowding_after_sorting",
     "early_sorting",
+    "shifted_chains",
     "overlapped_start",
     "last_expert_block",
     "issue_beside_wgmma",

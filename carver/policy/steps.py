@@ -98,6 +98,8 @@ def step_clocks_on_nvidia(config: Config, tokens: int, c: Constants, fill: float
         "L2": fetched / target.l2_bytes_per_clock + _empty_lines(config, tokens) * c.empty_row,
     }
     alone = instructions * c.lone_warp_per_instruction
+    if hint.shifted_tokens and config.tiles_n >= 4:
+        alone *= c.shifted_chains
     if row.asynchronous:  # Nothing overlaps a warpgroup's own promotion.
         exposed = config.promotes * waits * fill * config.accumulators / config.tiles_n * c.promotion_exposed
         stalls = c.stalls_when_shared if hint.shared_weights else 1
