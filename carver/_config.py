@@ -172,6 +172,7 @@ class Config:
             fragments *= 2
         if row.b_source == "registers":
             fragments += min(self.tiles_m, 4) * self.chunk_k // row.k * row.registers("b")
+            fragments += 16 * self.hint.shifted_tokens  # words on their way to be shifted
         values = 0
         if weights.format and self.stagings["a"] == "packed":  # this stage's, and the next one's in flight
             groups = max(1, self.warp_k // stored_group(weights.format.group_size))

@@ -73,17 +73,16 @@ def emit_kernel(match: Match, config: Config, space: Matrix, order: Sorting) -> 
 
 def load(
     registers: list[Expr],
-    config: Config,
+    block_m: int,
     stream: Stream,
     shared: SharedMemory,
     lane: Expr,
     slot: Index,
-    token: Index,
+    m: Index,
     k: Index,
 ) -> None:
-    """Fill the fragments of eight tokens. Each register is for eight more of k."""
-    block_m = config.hint.block_m
-    start = stream.address(slot, 0, 0) + 2 * block_m * k + _byte(block_m, lane, token)
+    """Fill the fragments of the eight tokens from `m`. Each register is for eight more of k."""
+    start = stream.address(slot, 0, 0) + 2 * block_m * k + _byte(block_m, lane, m)
     for i in range(0, len(registers), 4):
         address = shared.at(start + 2 * block_m * 8 * i)
         ptx("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16", *registers[i : i + 4], address)

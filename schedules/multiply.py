@@ -157,14 +157,14 @@ class Product:
             return
         if fragments.are_by_lane(self.row) or self._shifted or config.interleaved:
             with T.unroll(config.tiles_m) as tile:
-                count = self._atoms * self.row.registers("b")
+                count, source = self._atoms * self.row.registers("b"), (self.tokens, self.shared, self.team.lane)
                 registers = emit.span(self._b, tile * count, count)
                 place = slot, self.team.m + tile * self.row.n, self.team.part * config.warp_k + k
                 if self._shifted:
                     return self._shifted.load(registers, *place)
                 if config.interleaved:
-                    return interleaving.load(registers, config, self.tokens, self.shared, self.team.lane, *place)
-                return fragments.load(registers, self.row, "b", self.tokens, self.shared, self.team.lane, *place)
+                    return interleaving.load(registers, config.hint.block_m, *source, *place)
+                return fragments.load(registers, self.row, "b", *source, *place)
         # One ldmatrix fills the fragments of two instructions along k.
         _, j = self.row.element("b", 0, self.team.lane // 8 * (32 // self.row.bits))
         with T.unroll(config.tiles_m) as tile, T.unroll(self._atoms // 2) as pair:

@@ -9,7 +9,7 @@ import tvm
 from conftest import disassemble, to_torch
 from narrow_forms import E2M3
 from operands import Stored, Symbolic, multiply, plain
-from shape_forms import conv2d
+from shape_forms import conv2d, finish
 from test_kernels import TMA, hint
 from tvm import te
 from workloads import AWQ, FORMS
@@ -71,6 +71,25 @@ def test_few_tokens_are_sorted_side_by_side(check, m, block_m):
 def test_a_symbolic_count_of_tokens_is_sorted_side_by_side(check):
     first, *others = (FORMS["GPTQ, group index"](Symbolic(m), 24, 384) for m in (3, 0, 16, 70))
     assert "x4.trans" in check(first, others=others).source
+
+
+@pytest.mark.usefixtures("short_rows_interleave")
+@pytest.mark.parametrize("shares_tokens", [False, True])
+def test_a_batch_with_one_index_is_sorted_side_by_side(check, shares_tokens):
+    m, n, k = 19, 24, 640
+    tokens = forms.integers((1 if shares_tokens else 3, m, k), "float16", 0)
+    codes, scales = forms.integers((3, n, k), "uint8", 1, 0, 16), forms.powers_of_two((3, n, k // 128), "float16", 2)
+    index = (np.random.default_rng(0).permutation(k) // 128).astype(np.int32)
+    arrays = {"A": tokens, "Q": np.stack(list(map(forms.pack, codes))), "S": scales, "G": index}
+    (a, q, s, g), r = forms.placeholders(**arrays), te.reduce_axis((0, k))
+
+    def total(b, i, j):
+        weight = forms.field(q[b, j, r // 8], r % 8).astype("float16") * s[b, j, g[r]]
+        return te.sum(a[0 if shares_tokens else b, i, r].astype("float32") * weight.astype("float32"), r)
+
+    expected = tokens.astype(float) @ (codes * scales[..., index].astype(float)).swapaxes(1, 2)
+    case = finish([a, q, s, g], [*arrays.values()], te.compute((3, m, n), total), expected, constants=("Q", "S", "G"))
+    assert "x4.trans" in check(case, hint=INTERLEAVED).source
 
 
 @pytest.mark.usefixtures("short_rows_interleave")
