@@ -84,18 +84,13 @@ def step_clocks_on_nvidia(config: Config, tokens: int, c: Constants, fill: float
             instructions += waits * (4 * problem.b.format.factors - 4)
         token_reads += int(warps * waits * scales * 4 * WARP)
 
-    fetched = weight_bytes + fill * min(tokens, hint.block_m) * config.token_tile.row_bytes
-    if config.multicast:
-        fetched -= (config.token_tile if config.multicast == "b" else config.weight_tiles[0]).size / 2
-    if hint.shifted_tokens:
-        fetched = weight_bytes + c.shifted_byte * config.token_tile.size
     issued = max(warps, SCHEDULERS) * (instructions + shifting) + staging * bool(config.stagers)
     issuing = issued / (SCHEDULERS * c.issue_efficiency)
     busy = {
         "tensor cores": teams * multiplies * each + row.asynchronous * c.issue_beside_wgmma * issuing,
         "instruction issue": issuing,
         "shared memory": (staged + fill * token_reads + weight_reads) / SHARED_BYTES_PER_CLOCK,
-        "L2": fetched / target.l2_bytes_per_clock + _empty_lines(config, tokens) * c.empty_row,
+        "L2": _l2_clocks(config, tokens, c, fill),
     }
     alone = instructions * c.lone_warp_per_instruction
     if hint.shifted_tokens and config.tiles_n >= 4:
@@ -121,6 +116,17 @@ def step_clocks_on_nvidia(config: Config, tokens: int, c: Constants, fill: float
     else:
         alone += ceil(loads / warps) * c.memory_latency
     return busy, soft_maximum(c.sharpness, alone + c.barrier_latency, filling)
+
+
+def _l2_clocks(config: Config, tokens: int, c: Constants, fill: float) -> float:
+    tile, fetched = config.token_tile, float(sum(tile.size for tile in config.weight_tiles))
+    if config.hint.shifted_tokens:
+        fetched += c.shifted_byte * tile.size
+    else:
+        fetched += fill * min(tokens, config.hint.block_m) * tile.row_bytes
+    if config.multicast:
+        fetched -= (tile if config.multicast == "b" else config.weight_tiles[0]).size / 2
+    return fetched / config.target.l2_bytes_per_clock + _empty_lines(config, tokens) * c.empty_row
 
 
 def _empty_lines(config: Config, tokens: int) -> float:
