@@ -4,7 +4,17 @@ from dataclasses import replace
 from math import gcd
 
 from carver._rounding import ceil_div, round_up
-from carver._stage import Tile, interleaves, lines_of, scale_shares, stage_of, stored_group, table_bytes
+from carver._stage import (
+    SORTED_TOKENS,
+    Tile,
+    interleaves,
+    lines_of,
+    scale_shares,
+    sorted_bytes,
+    stage_of,
+    stored_group,
+    table_bytes,
+)
 from carver._staging import (
     BY_THREADS,
     code_bits,
@@ -27,7 +37,7 @@ OUTPUT_PADDING = 16  # bytes after each line of an output tile, for the same rea
 
 MOST_STAGES = 8
 MOST_SORTED_SEGMENTS = 20  # of a grouped product, for its blocks to take the longest tiles first
-_MOST_WIDTHS, _NARROWEST_WIDTH = 8, 32  # Under that, a step's time is that of its weights.
+_MOST_WIDTHS, _NARROWEST_WIDTH = 8, 32  # A tile of 64 gained nothing from narrower ones, but one of up to 32 does.
 
 
 class Config:
@@ -62,6 +72,9 @@ class Config:
         by_threads = self.stagers and not hint.persistent and any(way in BY_THREADS for way in self.stagings.values())
         most = hint.stages if hint.shifted_tokens else self.consumers // WARP
         self.head_start = min(hint.stages, most) if by_threads else 0
+        # The rows that a block sorts for itself, and how many pieces of 16 bytes a thread takes of each.
+        self.sorted_rows = min(problem.m or SORTED_TOKENS, SORTED_TOKENS) * (self.stagings["b"] == "sorted")
+        self.sorting_turns = ceil_div(problem.k or 0, 8 * max(1, self.consumers)) * bool(self.sorted_rows)
         self.producer_registers = 80 if "computed" in self.stagings.values() else 40 if self.stagers else 32
         # The blocks that share a tile add their sums within a cluster, or else through a workspace and a second kernel.
         self.blocks_k = hint.split_k // hint.warps_k
@@ -123,9 +136,11 @@ class Config:
             self.chunk_k = self.promoted_k // 2
 
     def _lay_out_memory(self) -> None:
-        """A decoder's table follows the ring. The partial sums reuse both. The barriers come last."""
+        """A decoder's table and sorted tokens follow the ring. The partial sums reuse all. The barriers come last."""
         problem, hint, row = self.problem, self.hint, self.instruction
         self.table_offset = hint.stages * self.stage.size
+        self.sorted_offset = self.table_offset + table_bytes(problem, row)
+        self.sorted_bytes = sorted_bytes(problem, row, hint.block_k, max(1, self.blocks_k))
         padded_sums = hint.block_m * hint.block_n + PARTIAL_PADDING * max(hint.block_m, hint.block_n)
         # An LDS is small, so with nothing to add the tile goes through it in the output's type.
         self.stages_output = bool(row.llvm) and hint.split_k == 1
@@ -133,9 +148,9 @@ class Config:
         if self.stages_output:
             padding = OUTPUT_PADDING * max(hint.block_m, hint.block_n)
             last_tile = hint.block_m * hint.block_n * _type_bits(problem.out_dtype) // 8 + padding
-        self.barrier_offset = max(self.table_offset + table_bytes(problem, row), last_tile)
+        self.barrier_offset = max(self.sorted_offset + self.sorted_bytes, last_tile)
         if hint.persistent:  # The ring is never idle, so each team has room of its own for pieces of the output.
-            self.output_offset = round_up(self.table_offset + table_bytes(problem, row), 1024)
+            self.output_offset = round_up(self.sorted_offset, 1024)
             self.piece_m = gcd(hint.block_m // hint.warps_m, row.m)
             self.piece_bytes, teams = 2 * row.m * self.piece_m, max(1, self.consumers // row.threads)
             pieces = max(1, self.tiles_n * (hint.block_m // hint.warps_m) // self.piece_m)
@@ -185,7 +200,8 @@ class Config:
         if row.scaling:
             values += 2 * (self.tiles_n + self.tiles_m) * (self.warp_k // (4 * row.scaling.block)) + 16
         sums = self.accumulators * _type_bits(row.sum_dtype) // 32
-        return sums + fragments + values + (32 if self.producers else 48)
+        sorting = 4 * self.sorting_turns * (self.sorted_rows + 1) + 20  # the pieces and their places, before the loop
+        return max(sums + fragments + values + (32 if self.producers else 48), sorting)
 
     def trims(self, operand: str) -> bool:
         """Whether TMA's copies stop at an operand's last row, should that lie within the first tile."""
@@ -226,8 +242,9 @@ class Config:
     def widths(self) -> list[int]:
         """The token tiles that a block can choose among at run time. An expert's last tile is seldom full."""
         hint = self.hint
-        count = min(_MOST_WIDTHS, hint.block_m // _NARROWEST_WIDTH) if self.problem.experts else 1
-        unit = max(16, self.instruction.n * bool(self.instruction.llvm)) * hint.warps_m
+        narrowest = _NARROWEST_WIDTH if hint.block_m > _NARROWEST_WIDTH or self.instruction.llvm else 8
+        count = min(_MOST_WIDTHS, hint.block_m // narrowest) if self.problem.experts else 1
+        unit = max(min(16, narrowest), self.instruction.n * bool(self.instruction.llvm)) * hint.warps_m
         return sorted(
             {min(round_up(hint.block_m * i // count, unit), hint.block_m) for i in range(1, count)} | {hint.block_m}
         )

@@ -36,12 +36,15 @@ class Constants:
     crowding_after_sorting: float = 0.67  # by a prepass, whose few large blocks hold some SMs
     straggling: float = 0.884  # the share of that extra work that runs after the others have left the memory idle
     overlapped_start: float = 0.244  # the share of a block's start that is left if it runs beside the previous kernel
-    last_expert_block: float = 0.446  # the share of a block that ends alone, when the blocks differ in length
+    last_expert_block: float = 0.25  # the share of a block that ends alone, when the blocks differ in length
+    longest_expert_block: float = 1.3  # how much slower that is if all run at once, and the shorter take the memory
+    few_expert_tiles: float = 0.05  # by how much the memory is slower if no SM has a second tile to even out their ends
     expert_start: float = 1120  # to read the offsets
     prepass_latency: float = 1900
     early_sorting: float = 0.27  # the share of that which is left if it can read its indices beside the kernel before
     sorting_per_element: float = 0.18
     gathering_per_element: float = 0.06
+    sorting_in_block: float = 0.015  # for each element, when a block sorts its own tokens
     shifted_byte: float = 2  # the L2's time for a byte that cp.async brings from within a line, over one of TMA's
     shifted_chains: float = 0.8  # the share of a lone warp's time that is left if four tiles use each shifted token
     promotion_exposed: float = 2.9  # for each sum, during which the warpgroup has no instruction in flight

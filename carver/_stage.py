@@ -24,7 +24,9 @@ LARGEST_GROUP = 128  # the repack repeats the values of a longer group, so that 
 TMA_BOX = 256  # elements along each side
 _PREPASS_ELEMENTS = 1024  # of 16 bits, that one of its blocks writes
 MOST_GATHERED_TOKENS = 32  # With more, one block of a prepass sorts a whole row.
-_SHORTEST_INTERLEAVED = 8192  # A shorter row is gathered as quickly, and its tile needs no padding.
+# A shorter row is gathered as quickly, unless 16 tokens meet so few weights that most fit in the rings.
+_SHORTEST_INTERLEAVED, _SMALL_LAYER = 8192, 4096 * 4096
+SORTED_TOKENS = 8  # of a block that sorts them itself. With 16 that was slower than a prepass.
 SHIFT_PADDING = 32  # bytes after a shifted row: its last piece, and as much again to move the next row to other banks
 
 
@@ -89,8 +91,20 @@ def table_bytes(problem: Problem, row: Instruction) -> int:
 
 def interleaves(problem: Problem, row: Instruction, block_m: int) -> bool:
     """Whether a prepass that sorts k writes a tile's tokens side by side, so that it moves them as one for each k."""
-    suits = block_m <= MOST_GATHERED_TOKENS and (problem.k or 0) >= _SHORTEST_INTERLEAVED and not problem.experts
-    return suits and reads_halves_by_lane(row) and is_sorted(problem, row)
+    n, k = problem.n or 0, problem.k or 0
+    suits = block_m <= MOST_GATHERED_TOKENS if k >= _SHORTEST_INTERLEAVED else block_m == 16 and n * k <= _SMALL_LAYER
+    return suits and problem._prepass and not problem.experts and reads_halves_by_lane(row) and is_sorted(problem, row)
+
+
+def sorts_lightly(problem: Problem, row: Instruction, block_m: int) -> bool:
+    """Whether a prepass that sorts has few small blocks, which can start early beside a ring and displace none."""
+    return (problem.k or 0) < _SHORTEST_INTERLEAVED and interleaves(problem, row, block_m)
+
+
+def sorted_bytes(problem: Problem, row: Instruction, block_k: int, blocks_k: int) -> int:
+    """Return the shared memory in which a block keeps the tokens that it has sorted, for all its steps."""
+    steps = ceil_div(ceil_div(problem.k or 0, block_k), blocks_k)
+    return 2 * SORTED_TOKENS * steps * block_k if staging_of(problem, row, "b") == "sorted" else 0
 
 
 def prepass_crowds(problem: Problem, row: Instruction, target: Target, count: int) -> bool:
@@ -147,6 +161,8 @@ def stage_of(
             groups = max(1, block_k // stored_group(found.group_size))
             scales[operand] = Tile(groups, 4 * rows // shares[operand], False)
     tokens = Tile(block_m, row_bytes, *lines[2:])
+    if staging_of(problem, row, "b") == "sorted":  # They lie beside the ring.
+        tokens = Tile(0, row_bytes, False)
     if staging_of(problem, row, "b") == "shifted":
         tokens = Tile(block_m, row_bytes, False, SHIFT_PADDING, before_swizzled=True)
     return Stage(tokens, tuple(weights), scales, sum(tile.pitch for tile in (tokens, *weights, *scales.values())))

@@ -20,6 +20,7 @@ STAGINGS = {
     "rows": "copied as it lies by the Tensor Data Mover, which needs no aligned rows, or else gathered in short runs",
     "runs": "gathered in short runs, since it is no matrix with 16-byte-aligned rows",
     "shifted": "copied in the aligned pieces that cover each row, and shifted into place as it is read",
+    "sorted": "read whole by each block, which sorts them along k as the repack has sorted the weights",
     "computed": "computed element by element into shared memory, which is slow",
 }
 BY_THREADS = ("runs", "shifted", "computed")  # TMA can do the others
@@ -74,6 +75,8 @@ def staging_of(problem: Problem, row: Instruction, operand: str) -> str:
     staging = "rows" if staging == "runs" and side.runs_are_rows and row.feature == "gfx1250" else staging
     if problem._shifted_tokens and not is_weights and not shifting_obstacle(problem, row):
         staging = "shifted"
+    if not is_weights and is_sorted(problem, row) and not sorting_obstacle(problem, row):
+        staging = "sorted"
     prepared = problem._prepass and not is_weights and (staging in BY_THREADS or is_sorted(problem, row))
     return "prepared" if prepared else staging
 
@@ -111,6 +114,17 @@ def shifting_obstacle(problem: Problem, row: Instruction) -> str | None:
         return "they are no matrix along k with unaligned rows"
     if problem._prepass or is_sorted(problem, row):
         return "a prepass aligns them"
+    return None
+
+
+def sorting_obstacle(problem: Problem, row: Instruction) -> str | None:
+    """Return why no block can sort its tokens for itself, or None if it can."""
+    if not reads_halves_by_lane(row):
+        return "only NVIDIA's 16-bit mma can read what a block has sorted"
+    if problem.experts:
+        return "the product is grouped"
+    if _as_values(problem.a, row, False, False) != "k_major" or (problem.k or 1) % 8:
+        return "they are no plain matrix with rows of a multiple of 16 bytes"
     return None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from carver._config import SCALAR, Config, TensorConfig, config_of, scalar_thread_grid
 from carver._rounding import ceil_div
-from carver._stage import TMA_BOX, stored_group, table_bytes
+from carver._stage import SORTED_TOKENS, TMA_BOX, stored_group, table_bytes
 from carver._staging import (
     BY_THREADS,
     can_share_weights,
@@ -16,6 +16,7 @@ from carver._staging import (
     promotes,
     shifting_obstacle,
     software_scales,
+    sorting_obstacle,
 )
 from carver.errors import InvalidArgument
 from carver.formats import _type_bits
@@ -57,8 +58,8 @@ def matrix_violations(config: Config | TensorConfig) -> Iterator[str]:
     """Yield each reason why a config cannot run, given that its instruction suits the problem."""
     if config.hint.prepass and (reason := prepass_obstacle(config.problem, config.instruction)):
         yield f"there can be no prepass: {reason}"
-    if is_sorted(config.problem, config.instruction) and not config.hint.prepass:
-        yield "the repack sorts k by its group index, so the tokens need prepass=True"
+    if is_sorted(config.problem, config.instruction) and (reason := _why_unsorted(config)):
+        yield f"the repack sorts k by its group index, so the tokens need prepass=True: {reason}"
     if config.hint.late_scales and (reason := late_scales_obstacle(config.problem, config.instruction)):
         yield f"the scales cannot be late: {reason}"
     if config.hint.shifted_tokens and (reason := shifting_obstacle(config.problem, config.instruction)):
@@ -73,6 +74,15 @@ def matrix_violations(config: Config | TensorConfig) -> Iterator[str]:
     yield from (_amd_pipeline_violations if config.instruction.llvm else _pipeline_violations)(config)
     yield from _tile_violations(config)
     yield from _resource_violations(config)
+
+
+def _why_unsorted(config: Config | TensorConfig) -> str | None:
+    hint = config.hint
+    if hint.prepass:
+        return None
+    if (hint.block_m, hint.pipeline, hint.multicast) != (SORTED_TOKENS, "tma", False):
+        return f"a block sorts its own only with block_m={SORTED_TOKENS}, pipeline='tma' and no multicast"
+    return sorting_obstacle(config.problem, config.instruction)
 
 
 def instruction_violations(problem: Problem, row: Instruction, target: Target) -> Iterator[str]:

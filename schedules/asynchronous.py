@@ -122,6 +122,8 @@ def _run_roles(
                 product = Product(match, config, streams, shared, tile, team)
                 if hint.dependent_launch:
                     ptx("griddepcontrol.wait")
+                if product.sorted:
+                    product.sorted.sort()
                 if config.head_start:
                     _stage_first_steps(config, ring, tile, streams, warp)
                 for _ in product.weights.cases():
@@ -177,13 +179,13 @@ def _early_slots(config: Config) -> int:
 
     The previous kernel's last loads and the first tokens queue behind them: a whole ring cost an H100 up to 7% more
     than half of one. Only a prepass that copies beside the ring, and reads little, leaves time for all of it.
-    Shifted tokens are asked for by other warps, and would queue behind the second half.
+    Tokens that other warps shift or sort would queue behind the second half.
     """
     hint = config.hint
     if not hint.dependent_launch:
         return 1
     has_time = hint.prepass and config.blocks_per_sm > 1 and not is_sorted(config.problem, config.instruction)
-    return hint.stages if has_time or hint.shifted_tokens else ceil_div(hint.stages, 2)
+    return hint.stages if has_time or hint.shifted_tokens or config.sorted_rows else ceil_div(hint.stages, 2)
 
 
 def _prefetched_steps(config: Config, weights: Stream) -> int:

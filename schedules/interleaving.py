@@ -18,7 +18,7 @@ from carver.intrinsics.machine import machine
 from carver.schedules import elements, grid, prepass
 from carver.schedules.arrays import words_matrix
 from carver.schedules.sorting import Sorting
-from carver.schedules.streams import SharedMemory, Stream
+from carver.schedules.streams import SharedMemory
 
 _THREADS = 64  # Small blocks spread over all the SMs, and so the next kernel's land more evenly.
 _TOKENS = ALIGNMENT // 2  # of one piece
@@ -72,17 +72,10 @@ def emit_kernel(match: Match, config: Config, space: Matrix, order: Sorting) -> 
 
 
 def load(
-    registers: list[Expr],
-    block_m: int,
-    stream: Stream,
-    shared: SharedMemory,
-    lane: Expr,
-    slot: Index,
-    m: Index,
-    k: Index,
+    registers: list[Expr], block_m: int, tile: Index, shared: SharedMemory, lane: Expr, m: Index, k: Index
 ) -> None:
-    """Fill the fragments of the eight tokens from `m`. Each register is for eight more of k."""
-    start = stream.address(slot, 0, 0) + 2 * block_m * k + _byte(block_m, lane, m)
+    """Fill the fragments of the eight tokens from `m`, of the tile at an offset. Each register is for eight more k."""
+    start = tile + 2 * block_m * k + _byte(block_m, lane, m)
     for i in range(0, len(registers), 4):
         address = shared.at(start + 2 * block_m * 8 * i)
         ptx("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16", *registers[i : i + 4], address)

@@ -12,7 +12,7 @@ from carver.analysis.match import Match
 from carver.intrinsics import amd, emit
 from carver.intrinsics.catalogue import LINE
 from carver.intrinsics.emit import Index, ptx, u32
-from carver.schedules import fragments, interleaving, scales, shifting, tensorizing, weights
+from carver.schedules import fragments, interleaving, scales, shifting, sorting_in_block, tensorizing, weights
 from carver.schedules.grid import Place, Team
 from carver.schedules.promotion import Promotion, promotion_of
 from carver.schedules.streams import SharedMemory, Stream, Streams
@@ -29,6 +29,10 @@ class Product:
         self.weights = weights.reader(match, config, streams.weights, shared, place, team)
         self.weights.start(streams.repack)
         self._shifted = shifting.Reader(streams.tokens, shared, place, team) if streams.tokens.ragged else None
+        self.sorted = None
+        if config.sorted_rows:
+            assert streams.repack and streams.repack.sorting
+            self.sorted = sorting_in_block.Tokens(match, config, streams.repack.sorting, shared, place, team)
         self._scales = scales.InRegisters(match, config, place, team) if self.row.scaling else None
         self._promotion = promotion_of(config, streams, self.weights) if config.promotes else None
         self._atoms = config.chunk_k // self.row.k
@@ -49,6 +53,8 @@ class Product:
 
     def begin_step(self, step: Index) -> None:
         self.weights.begin_step(step)
+        if self.sorted:
+            self.sorted.begin_step(step)
         if self._scales:
             self._scales.begin_step(step)
 
@@ -155,16 +161,19 @@ class Product:
         config, k = self.config, chunk * self.config.chunk_k
         if self._b is None:
             return
-        if fragments.are_by_lane(self.row) or self._shifted or config.interleaved:
+        if fragments.are_by_lane(self.row) or self._shifted or self.sorted or config.interleaved:
             with T.unroll(config.tiles_m) as tile:
-                count, source = self._atoms * self.row.registers("b"), (self.tokens, self.shared, self.team.lane)
+                count, lane = self._atoms * self.row.registers("b"), self.team.lane
                 registers = emit.span(self._b, tile * count, count)
-                place = slot, self.team.m + tile * self.row.n, self.team.part * config.warp_k + k
+                place = self.team.m + tile * self.row.n, self.team.part * config.warp_k + k
                 if self._shifted:
-                    return self._shifted.load(registers, *place)
+                    return self._shifted.load(registers, slot, *place)
+                if self.sorted:
+                    return self.sorted.load(registers, place[1])
                 if config.interleaved:
-                    return interleaving.load(registers, config.hint.block_m, *source, *place)
-                return fragments.load(registers, self.row, "b", *source, *place)
+                    start = self.tokens.address(slot, 0, 0)
+                    return interleaving.load(registers, config.hint.block_m, start, self.shared, lane, *place)
+                return fragments.load(registers, self.row, "b", self.tokens, self.shared, lane, slot, *place)
         # One ldmatrix fills the fragments of two instructions along k.
         _, j = self.row.element("b", 0, self.team.lane // 8 * (32 // self.row.bits))
         with T.unroll(config.tiles_m) as tile, T.unroll(self._atoms // 2) as pair:

@@ -117,7 +117,7 @@ class Streams:
         self.tokens = replace(self.tokens, trimmed=config.trims("b"))
         self.weights[0] = replace(self.weights[0], trimmed=config.trims("a"))
         self.scales = {side: _scales(match, config, side, layout, repack) for side in config.stage.scales}
-        self.all = [self.tokens, *self.weights, *self.scales.values()]
+        self.all = [*[self.tokens] * (not config.sorted_rows), *self.weights, *self.scales.values()]
 
 
 def operand(match: Match, row: Instruction, side: str, tile: Tile, layout: Layout, copy: Matrix | None) -> Stream:

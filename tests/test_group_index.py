@@ -29,7 +29,9 @@ EVEN, UNEVEN = (replace(GPTQ, group=32, group_index=kind) for kind in (True, "un
     ],
 )
 def test_it_is_exact_however_large_the_groups_are(check, target, weights, m, k):
-    assert check(weight_only(weights)(m, 40, k), target).hint.prepass
+    case = weight_only(weights)(m, 40, k)
+    first = carver.hints(case.func, target, constants=case.constants)[0]
+    check(case, target, hint=replace(first, prepass=True))
 
 
 def test_tokens_with_group_scales_of_their_own(check):
@@ -55,8 +57,8 @@ def test_both_loops_fit_in_the_registers(m):
     check_report(carver.compile(case.func, "h100", constants=case.constants))
 
 
-def test_a_hint_without_the_prepass_is_refused():
-    case = weight_only(EVEN)(5, 40, 128)
+def test_many_tokens_without_the_prepass_are_refused():
+    case = weight_only(EVEN)(50, 40, 128)
     hint = replace(carver.hints(case.func, "h100", constants=case.constants)[0], prepass=False)
     with pytest.raises(carver.Unsupported, match="prepass=True"):
         carver.compile(case.func, "h100", constants=case.constants, hint=hint)

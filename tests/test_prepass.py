@@ -75,7 +75,8 @@ def test_a_symbolic_count_of_tokens_is_sorted_side_by_side(check):
 
 @pytest.mark.usefixtures("short_rows_interleave")
 @pytest.mark.parametrize("shares_tokens", [False, True])
-def test_a_batch_with_one_index_is_sorted_side_by_side(check, shares_tokens):
+@pytest.mark.parametrize("changes", [{}, {"block_m": 8, "prepass": False}], ids=["by a prepass", "by each block"])
+def test_a_batch_with_one_index_is_sorted_side_by_side(check, shares_tokens, changes):
     m, n, k = 19, 24, 640
     tokens = forms.integers((1 if shares_tokens else 3, m, k), "float16", 0)
     codes, scales = forms.integers((3, n, k), "uint8", 1, 0, 16), forms.powers_of_two((3, n, k // 128), "float16", 2)
@@ -89,7 +90,7 @@ def test_a_batch_with_one_index_is_sorted_side_by_side(check, shares_tokens):
 
     expected = tokens.astype(float) @ (codes * scales[..., index].astype(float)).swapaxes(1, 2)
     case = finish([a, q, s, g], [*arrays.values()], te.compute((3, m, n), total), expected, constants=("Q", "S", "G"))
-    assert "x4.trans" in check(case, hint=INTERLEAVED).source
+    assert "x4.trans" in check(case, hint=replace(INTERLEAVED, **changes)).source
 
 
 @pytest.mark.usefixtures("short_rows_interleave")

@@ -40,7 +40,7 @@ def contests(problem: Problem, target: Target, top: int) -> list[Contest]:
     else:
         ranked = {
             limit: (counts, *(search._rank(problem, target, counts, count) for count in (1, top)))  # type: ignore[misc]
-            for limit, counts in search._RANGES
+            for limit, counts in search.ranges(problem, target)
         }
     # A function's kernels are launched in one way, so no range may decide that for the others.
     dependent = all(first.dependent_launch for _, (first,), _ in ranked.values())

@@ -1,13 +1,13 @@
 """The analytical model: a step takes as long as its busiest resource, and a kernel is waves of steps."""
 
 from functools import lru_cache
-from math import expm1, log, prod
+from math import exp, expm1, log, prod
 from typing import NamedTuple
 
 from carver._config import MOST_SORTED_SEGMENTS, Config, TensorConfig
 from carver._constants import Constants
 from carver._rounding import ceil_div
-from carver._stage import BAND, MOST_GATHERED_TOKENS, interleaves, prepass_crowds
+from carver._stage import BAND, MOST_GATHERED_TOKENS, interleaves, prepass_crowds, sorts_lightly
 from carver._staging import is_only_moved, is_sorted
 from carver.formats import _type_bits
 from carver.hint import Hint
@@ -56,7 +56,7 @@ def estimate(config: Config | TensorConfig, count: int) -> Estimate:
     )
     if prepass_crowds(problem, config.instruction, target, count):
         crowding = 1  # They land all at once, and some SMs get two while the prepass's blocks hold others.
-    elif hint.prepass and is_sorted(problem, config.instruction):
+    elif hint.prepass and is_sorted(problem, config.instruction) and not _is_sorted_lightly(config):
         crowding = c.crowding_after_sorting
     crowded = last + spare * crowding
     if problem.experts:
@@ -77,10 +77,15 @@ def estimate(config: Config | TensorConfig, count: int) -> Estimate:
     edges += hint.multicast * c.pairing * (1 if hint.persistent else waves)
     if config.cluster > 1:
         edges += waves * c.cluster_sum + load * stored * c.remote_per_sum
+    if config.sorted_rows:  # It costs little if the block is ready, and has its weights, when the previous kernel ends.
+        is_ready = spare and blocks <= target.sms
+        edges += load * k * config.sorted_rows * c.sorting_in_block + (not is_ready) * waves * c.prepass_latency
+        edges += (not is_ready or steps > hint.stages) * load * k * c.gathering_per_element
 
     per_us = target.clock_ghz * 1e3
     memory_us = least_bytes(problem, count) / (target.memory_gb_per_s * 1e3 * c.memory_efficiency)
-    memory_us *= 1 + c.rereading * (tokens > hint.block_m * twins_m and not problem.experts)
+    memory_us *= 1 + reread(problem, tokens, hint.block_m * twins_m, c)
+    memory_us *= 1 + c.few_expert_tiles * min(1, target.sms / tiles) * bool(problem.experts)
     memory_us += c.l2_beside_memory * load * steps * busy["L2"] / per_us
     memory_us += c.exposed_step * last * max(busy.values()) / per_us
     launch_us = c.dependent_launch_us if hint.dependent_launch else c.launch_us
@@ -96,6 +101,14 @@ def estimate(config: Config | TensorConfig, count: int) -> Estimate:
         parts["second kernel"] = c.launch_us + moved / (target.memory_gb_per_s * 1e3)
         us += parts["second kernel"]
     return _with_prepass(config, count, c, Estimate(us, parts, blocks, min(load, capacity)))
+
+
+def reread(problem: Problem, tokens: int, tile_m: int, c: Constants) -> float:
+    """Return what it adds to the memory's time that several tiles ask for the same weights."""
+    if not (experts := problem.experts):
+        return c.rereading * (tokens > tile_m)
+    # Where the longest tiles go first, the rest of an expert that has a full one comes too late for the L2.
+    return exp(-tile_m * min(experts, tokens) / tokens) if experts <= MOST_SORTED_SEGMENTS and tokens > tile_m else 0
 
 
 def _step(busy: dict[str, float], latency: float, resident: float, c: Constants) -> float:
@@ -117,8 +130,13 @@ def _step_of_experts(config: Config, tokens: int, blocks: int, c: Constants) -> 
     *thirds, longest = (clocks[width] for width in fills)
     last = thirds[0] if problem.experts < MOST_SORTED_SEGMENTS else thirds[-1]
     if blocks <= room:
-        return longest
+        return longest * c.longest_expert_block
     return soft_maximum(2 * c.sharpness, longest, sum(thirds) / 3 * blocks / room + c.last_expert_block * last)
+
+
+def _is_sorted_lightly(config: Config | TensorConfig) -> bool:
+    is_light = sorts_lightly(config.problem, config.instruction, config.hint.block_m)
+    return is_light and isinstance(config, Config) and config.blocks_per_sm > 1
 
 
 def _with_prepass(config: Config | TensorConfig, count: int, c: Constants, main: Estimate) -> Estimate:
@@ -127,7 +145,9 @@ def _with_prepass(config: Config | TensorConfig, count: int, c: Constants, main:
     us = prepass_us(config.problem, config.instruction, config.target, count, c)
     if not config.hint.dependent_launch:
         us += c.launch_us
-    elif is_sorted(config.problem, config.instruction) and main.blocks > config.target.sms and main.blocks_per_sm > 1:
+    elif _is_sorted_lightly(config) or (
+        is_sorted(config.problem, config.instruction) and main.blocks > config.target.sms and main.blocks_per_sm > 1
+    ):
         us -= (1 - c.early_sorting) * c.prepass_latency / (config.target.clock_ghz * 1e3)
     return main._replace(us=main.us + us, parts_us=main.parts_us | {"prepass": us})
 

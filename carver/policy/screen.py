@@ -37,13 +37,15 @@ def rough_clocks(
             continue
         by_registers = target.registers_per_sm // (_REGISTERS_A_SUM * block_m * block_n * warps_k)
         capacity = min(by_registers, _RESIDENT_THREADS // consumers, _MOST_RESIDENT) or 1
+        own_memory = memory * (1 + cost.reread(problem, m, block_m, c)) if problem.experts else memory
         for parts in clusters:
             waves, last = cost.waves_of(target, tiles * parts, 1 if row.llvm else parts, capacity)
             load: float = (waves - 1) * capacity + last
             if problem.experts:
                 load = max(block_m / rows, tiles * parts / target.sms + c.last_expert_block)
             loop = lines / parts * ((load * busy) ** 3 + (waves * alone) ** 3) ** (1 / 3)
-            clocks = fixed + waves * c.block_start + load * sums * c.epilogue_per_sum + (loop**6 + memory**6) ** (1 / 6)
+            clocks = fixed + waves * c.block_start + load * sums * c.epilogue_per_sum
+            clocks += (loop**6 + own_memory**6) ** (1 / 6)
             if parts > 1:
                 clocks += load * sums * c.remote_per_sum + (c.block_start if row.llvm else waves * c.cluster_sum)
             if clocks < best:

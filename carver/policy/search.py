@@ -9,8 +9,9 @@ from math import prod
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
-from carver._config import Config, TensorConfig
+from carver._config import SCALAR, Config, TensorConfig, config_of
 from carver._rounding import ceil_div
+from carver._stage import SORTED_TOKENS
 from carver._violations import matrix_violations, violations
 from carver.errors import Unsupported
 from carver.hint import Hint
@@ -26,6 +27,7 @@ _RINGS = 16  # After this many, no further shape is refined.
 _HINTS_AN_EFFORT = 8
 # A symbolic token count gets a kernel for each of these ranges: (its limit, the counts that it is ranked at).
 _RANGES = ((16, (4, 16)), (64, (32, 64)), (128, (128,)), (512, (256, 512)), (None, (1024, 4096)))
+_SORTED_RANGE = (SORTED_TOKENS, (1, SORTED_TOKENS))  # comes before them, where blocks best sort so few for themselves
 
 
 def rank(problem: Problem, target: Target, top: int, *, workspace: bool = True) -> list[Hint]:
@@ -45,7 +47,16 @@ def best_of_family(problem: Problem, target: Target, count: int, family: str) ->
 
 def ranked_at(limit: int | None) -> Sequence[int]:
     """Return the token counts at which the range with this limit is ranked."""
-    return dict(_RANGES)[limit]
+    return dict((_SORTED_RANGE, *_RANGES))[limit]
+
+
+def ranges(problem: Problem, target: Target) -> Sequence[tuple[int | None, Sequence[int]]]:
+    """Return the limit of each range of a symbolic token count, and the counts that it is ranked at."""
+    if any(side.format and side.format.indexed for side in (problem.a, problem.b)):
+        first = _rank(problem, target, _SORTED_RANGE[1], 1)[0]
+        if first.instruction != SCALAR and config_of(problem, first, target).stagings["b"] == "sorted":
+            return _SORTED_RANGE, *_RANGES
+    return _RANGES
 
 
 def dispatch(problem: Problem, target: Target, *, workspace: bool = True) -> list[tuple[int | None, Hint]]:
@@ -56,7 +67,7 @@ def dispatch(problem: Problem, target: Target, *, workspace: bool = True) -> lis
     if problem.m is not None and problem.n is not None:
         return [(None, rank(problem, target, 1, workspace=workspace)[0])]
     chosen: list[tuple[int | None, Hint]] = []
-    for limit, counts in _RANGES:
+    for limit, counts in ranges(problem, target):
         hint = _rank(problem, target, counts, 1, workspace=workspace)[0]
         if chosen and replace(chosen[-1][1], predicted_us=hint.predicted_us, raster=hint.raster) == hint:
             chosen.pop()
@@ -71,8 +82,8 @@ def _rank(
     """Rank by the product of the times at these token counts, and predict for the last."""
     last, views = counts[-1], space.views(problem, target, workspace)
     effort, scored = ceil_div(top, _HINTS_AN_EFFORT), []
-    for shifts in (False, True):  # The screen is too rough to weigh shifting against a prepass.
-        own = [view for view in views if view[0]._shifted_tokens == shifts]
+    for way in (False, True):  # The screen is too rough to weigh a prepass against what blocks do in its place.
+        own = [view for view in views if space.needs_no_prepass(view[0], target) == way]
         scored += _in_registers(own, target, counts, effort, family, workspace)
     scored += (
         _scored(config, transposed, counts)

@@ -7,13 +7,22 @@ from typing import Any, NamedTuple
 
 from carver._config import MOST_STAGES, SCALAR, Config, TensorConfig
 from carver._rounding import ceil_div, round_up
-from carver._stage import prepass_bytes, prepass_crowds, stage_of, table_bytes
+from carver._stage import (
+    SORTED_TOKENS,
+    prepass_bytes,
+    prepass_crowds,
+    sorted_bytes,
+    sorts_lightly,
+    stage_of,
+    table_bytes,
+)
 from carver._staging import (
     BY_THREADS,
     DECODED,
     REPACKS,
     can_share_weights,
     copied_scales_obstacle,
+    is_sorted,
     late_scales_obstacle,
     operand_of,
     prepass_obstacle,
@@ -101,6 +110,12 @@ def views(problem: Problem, target: Target, workspace: bool) -> list[tuple[Probl
     return found
 
 
+def needs_no_prepass(view: Problem, target: Target) -> bool:
+    """Whether a view's blocks shift or sort their own tokens."""
+    rows = (row for row, *_ in preferred_series(view, target))
+    return any(staging_of(view, row, "b") in ("shifted", "sorted") for row in rows)
+
+
 def _shifting(problem: Problem, target: Target) -> Problem:
     """Its warps hold many tiles of few tokens, whose registers leave room for a second block only with late scales."""
     rows = (row for row, *_ in preferred_series(problem, target) if not shifting_obstacle(problem, row))
@@ -142,6 +157,9 @@ def shapes(problem: Problem, target: Target, count: int, workspace: bool) -> Ite
     m, n, _ = problem._extents(count)
     shifts = problem._shifted_tokens
     for rows in (rows for rows in series if not (shifts and shifting_obstacle(problem, rows[0]))):
+        sorts = m <= SORTED_TOKENS and staging_of(problem, rows[0], "b") == "sorted"
+        if is_sorted(problem, rows[0]) and not (problem._prepass or sorts):
+            continue
         computes = "computed" in (staging_of(problem, rows[0], operand) for operand in "ab")
         promoted = promotes(problem, rows[0])
         one_per_tile = len(rows) > 1  # The instruction itself spans the tokens.
@@ -172,6 +190,8 @@ def shapes(problem: Problem, target: Target, count: int, workspace: bool) -> Ite
                     continue
                 consumers = teams_n * teams_m * teams_k * row.threads
                 most = min(target.cluster_blocks, (3 + 3 * bool(problem.experts)) * target.sms // tiles)
+                if sorts and not (most := min(most, target.sms // tiles)):  # With more blocks a prepass is faster.
+                    continue
                 yield (
                     Shape(row, block_m, block_n, consumers, teams_m, teams_k, pipeline),
                     [parts for parts in (1, 2, 3, 4, 6, 8) if parts == 1 or parts <= most],
@@ -211,13 +231,17 @@ def rings(problem: Problem, target: Target, count: int, shape: Shape) -> Iterato
     widths = [width for width in widths if width * cluster <= round_up(k, row.line_k) or width == widths[-1]]
     reserved = 1024 + 16 * MOST_STAGES + table_bytes(problem, row)
     free = target.shared_bytes + 1024 - prepass_bytes(problem, row)
+    # Sorting is quick only if the next kernel has room to start early.
+    likeliest = load + (
+        staging_of(problem, row, "b") == "sorted" or (load == 1 and sorts_lightly(problem, row, block_m))
+    )
     seen: set[tuple[int, int]] = set()
     for fewest in (3, 2):
         if seen:
             return  # Two stages leave one in flight, so they are for tiles that have room for no more.
-        for resident in dict.fromkeys((load, load + 1, *range(load, 0, -1))):
+        for resident in dict.fromkeys((likeliest, load + 1, *range(load, 0, -1))):
             for block_k in widths:
-                room = free // resident - reserved
+                room = free // resident - reserved - sorted_bytes(problem, row, block_k, cluster)
                 stages = min(room // stage_of(problem, row, block_m, block_n, block_k, warps_m).size, MOST_STAGES)
                 if stages < fewest:
                     continue
