@@ -36,8 +36,8 @@ class Constants:
     crowding_after_sorting: float = 0.67  # by a prepass, whose few large blocks hold some SMs
     straggling: float = 0.884  # the share of that extra work that runs after the others have left the memory idle
     overlapped_start: float = 0.244  # the share of a block's start that is left if it runs beside the previous kernel
-    last_expert_block: float = 0.25  # the share of a block that ends alone, when the blocks differ in length
-    longest_expert_block: float = 1.3  # how much slower that is if all run at once, and the shorter take the memory
+    last_expert_block: float = 0.446  # the share of a block that ends alone, when the blocks differ in length
+    longest_expert_block: float = 1.25  # how much slower that is if all run at once, and the shorter take the memory
     few_expert_tiles: float = 0.05  # by how much the memory is slower if no SM has a second tile to even out their ends
     expert_start: float = 1120  # to read the offsets
     prepass_latency: float = 1900
