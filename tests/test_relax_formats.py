@@ -180,8 +180,8 @@ def test_a_group_index_gets_its_workspace_from_relax(where):
 
     source = module_of(body, [symbolic((tirx.Var("tokens", "int64"), K), "float16")], arrays)
     mod = check(source, [X], arrays, X @ (wide(CODES) * arrays[1][:, groups]).T, where, kernels=["f16"])
-    output, *workspaces = (str(ty.dtype) for ty in calls(mod)[0].ty.fields)
-    assert (output, set(workspaces)) == ("float16", {"uint32"})
+    # The output, a workspace with 16 tokens side by side, and one with the rows of more.
+    assert [str(ty.dtype) for ty in calls(mod)[0].ty.fields] == ["float16", "uint32", "uint32"]
 
 
 @everywhere
