@@ -44,7 +44,7 @@ class Constants:
     early_sorting: float = 0.27  # the share of that which is left if it can read its indices beside the kernel before
     sorting_per_element: float = 0.18
     gathering_per_element: float = 0.06
-    sorting_in_block: float = 0.015  # for each element, when a block sorts its own tokens
+    sorting_in_block: float = 0.008  # for each element, when a block sorts its own tokens
     shifted_byte: float = 2  # the L2's time for a byte that cp.async brings from within a line, over one of TMA's
     shifted_chains: float = 0.8  # the share of a lone warp's time that is left if four tiles use each shifted token
     promotion_exposed: float = 2.9  # for each sum, during which the warpgroup has no instruction in flight

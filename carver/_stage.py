@@ -89,10 +89,14 @@ def table_bytes(problem: Problem, row: Instruction) -> int:
     return 256 * WARP * 4 * (format.decoder == "table")
 
 
+def is_small_layer(problem: Problem) -> bool:
+    return (problem.n or 0) * (problem.k or 0) <= _SMALL_LAYER
+
+
 def interleaves(problem: Problem, row: Instruction, block_m: int) -> bool:
     """Whether a prepass that sorts k writes a tile's tokens side by side, so that it moves them as one for each k."""
-    n, k = problem.n or 0, problem.k or 0
-    suits = block_m <= MOST_GATHERED_TOKENS if k >= _SHORTEST_INTERLEAVED else block_m == 16 and n * k <= _SMALL_LAYER
+    is_long = (problem.k or 0) >= _SHORTEST_INTERLEAVED
+    suits = block_m <= MOST_GATHERED_TOKENS if is_long else block_m == 16 and is_small_layer(problem)
     return suits and problem._prepass and not problem.experts and reads_halves_by_lane(row) and is_sorted(problem, row)
 
 

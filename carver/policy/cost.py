@@ -7,7 +7,7 @@ from typing import NamedTuple
 from carver._config import MOST_SORTED_SEGMENTS, Config, TensorConfig
 from carver._constants import Constants
 from carver._rounding import ceil_div
-from carver._stage import BAND, MOST_GATHERED_TOKENS, interleaves, prepass_crowds, sorts_lightly
+from carver._stage import BAND, MOST_GATHERED_TOKENS, interleaves, is_small_layer, prepass_crowds, sorts_lightly
 from carver._staging import is_only_moved, is_sorted
 from carver.formats import _type_bits
 from carver.hint import Hint
@@ -134,20 +134,19 @@ def _step_of_experts(config: Config, tokens: int, blocks: int, c: Constants) -> 
     return soft_maximum(2 * c.sharpness, longest, sum(thirds) / 3 * blocks / room + c.last_expert_block * last)
 
 
-def _is_sorted_lightly(config: Config | TensorConfig) -> bool:
-    is_light = sorts_lightly(config.problem, config.instruction, config.hint.block_m)
-    return is_light and isinstance(config, Config) and config.blocks_per_sm > 1
+def _is_sorted_lightly(config: Config) -> bool:
+    return sorts_lightly(config.problem, config.instruction, config.hint.block_m) and config.blocks_per_sm > 1
 
 
 def _with_prepass(config: Config | TensorConfig, count: int, c: Constants, main: Estimate) -> Estimate:
     if not config.hint.prepass:
         return main
     us = prepass_us(config.problem, config.instruction, config.target, count, c)
+    # It gains by starting beside the kernel before, but on a small layer less than so many blocks cost.
+    lets_it_in = main.blocks > config.target.sms and main.blocks_per_sm > 1
     if not config.hint.dependent_launch:
         us += c.launch_us
-    elif _is_sorted_lightly(config) or (
-        is_sorted(config.problem, config.instruction) and main.blocks > config.target.sms and main.blocks_per_sm > 1
-    ):
+    elif is_sorted(config.problem, config.instruction) and lets_it_in and not is_small_layer(config.problem):
         us -= (1 - c.early_sorting) * c.prepass_latency / (config.target.clock_ghz * 1e3)
     return main._replace(us=main.us + us, parts_us=main.parts_us | {"prepass": us})
 

@@ -157,7 +157,7 @@ def shapes(problem: Problem, target: Target, count: int, workspace: bool) -> Ite
     m, n, _ = problem._extents(count)
     shifts = problem._shifted_tokens
     for rows in (rows for rows in series if not (shifts and shifting_obstacle(problem, rows[0]))):
-        sorts = m <= SORTED_TOKENS and staging_of(problem, rows[0], "b") == "sorted"
+        sorts = staging_of(problem, rows[0], "b") == "sorted"
         if is_sorted(problem, rows[0]) and not (problem._prepass or sorts):
             continue
         computes = "computed" in (staging_of(problem, rows[0], operand) for operand in "ab")
@@ -169,7 +169,7 @@ def shapes(problem: Problem, target: Target, count: int, workspace: bool) -> Ite
             not one_per_tile
             and rivalled
             and target.shared_bytes >= _LEAST_BYTES_FOR_WGMMA
-            and not computes
+            and not (computes or sorts)
             and (m > 32 * max(1, problem.experts) or rows[0].sums_coarsely)
         ):
             continue
@@ -177,7 +177,8 @@ def shapes(problem: Problem, target: Target, count: int, workspace: bool) -> Ite
         pipeline = "tma" if "tma" in target.features and problem.k and (one_per_tile or not computes) else "cp.async"
         by_width = {row.n: row for row in rows}
         layouts = _WARPGROUP_LAYOUTS if rows[0].threads > WARP else _SHIFTING_LAYOUTS if shifts else _WARP_LAYOUTS
-        for block_m in token_tiles(problem, m, list(by_width) if one_per_tile else range(8, 129, 8)):
+        widths = list(by_width) if one_per_tile else range(8, 129, 8)
+        for block_m in [SORTED_TOKENS] if sorts else token_tiles(problem, m, widths):
             row, along_m = by_width.get(block_m, rows[0]), tiles_along_m(problem, m, block_m)
             for teams_n, tiles_n, teams_m, teams_k in layouts:
                 block_n = teams_n * tiles_n * row.m
@@ -282,7 +283,7 @@ def variants(config: Config, count: int) -> Iterator[Config]:
     """Yield a config with late scales, persistent blocks or multicast, where those may pay."""
     problem, hint, target = config.problem, config.hint, config.target
     few_tokens = problem._extents(count)[0] <= _MOST_TOKENS_FOR_LATE_SCALES * max(1, problem.experts)
-    if few_tokens and not hint.late_scales and not late_scales_obstacle(problem, config.instruction):
+    if (few_tokens or config.sorted_rows) and not hint.late_scales and not late_scales_obstacle(problem, config.instruction):
         yield Config(_changed(problem, _late_scales=True), replace(hint, late_scales=True), target)
     if not config.instruction.asynchronous or hint.split_k > 1 or problem.experts or hint.block_m < _FEWEST_TO_WALK:
         return

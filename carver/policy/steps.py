@@ -132,7 +132,8 @@ def _l2_clocks(config: Config, tokens: int, c: Constants, fill: float) -> float:
 def _empty_lines(config: Config, tokens: int) -> float:
     """Return the lines of a step's tokens that lie past their last row, in the mean over the tiles."""
     block_m = config.hint.block_m
-    if not config.producers or config.problem.experts or config.stagings["b"] in BY_THREADS or tokens < block_m:
+    is_copied = config.producers and config.stagings["b"] not in (*BY_THREADS, "sorted")
+    if not is_copied or config.problem.experts or tokens < block_m:
         return 0
     return -tokens % block_m / ceil_div(tokens, block_m) * config.token_tile.row_bytes / LINE
 
