@@ -8,6 +8,7 @@ import math
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from typing import NamedTuple
 
 import harness
@@ -15,6 +16,7 @@ import runners
 from jobs import BF16, F16, F64, ROUTINGS, Job, int4
 
 from carver import _device
+from carver._rounding import round_up
 
 # Each form, and the type and group of the plain int4 kernel that it is held against.
 FOUR_BIT = {
@@ -71,6 +73,12 @@ def ragged(options: argparse.Namespace) -> Iterator[Pair]:
         yield Pair(Job(int4(F16, group), *shape), Job(int4(F16, group), *aligned))
 
 
+def unaligned(options: argparse.Namespace) -> Iterator[Pair]:
+    """Rows of tokens that are aligned to 2, 16 and 32 bytes, if k is a multiple of 64."""
+    for (n, k), more, m in product(options.shapes, (3, 8, 16), options.m):
+        yield Pair(Job(int4(F16, 64), m, n, k + more), Job(int4(F16, 64), m, n, round_up(k + more, 64)))
+
+
 def doubles(options: argparse.Namespace) -> Iterator[Pair]:
     for form in (F64, f"{F64}, B as [k, n]"):
         yield Pair(job := Job(form, 4096, 4096, 4096), replace(job, by="cuBLAS"))
@@ -81,6 +89,7 @@ SECTIONS = {
     "experts": (experts, "Grouped int4 over 8 uneven experts, beside a loop of single GEMMs"),
     "forms": (forms, "4-bit forms beside plain int4 of the same type and group"),
     "ragged": (ragged, "Ragged shapes beside the next aligned one"),
+    "unaligned": (unaligned, "A k that is a little longer, beside the next multiple of 64"),
     "doubles": (doubles, "float64 beside cuBLAS"),
 }
 
@@ -110,8 +119,8 @@ def n_by_k(text: str) -> tuple[int, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sections", nargs="+", default=list(SECTIONS), choices=SECTIONS)
-    parser.add_argument("--shapes", nargs="+", type=n_by_k, default=[(4096, 14336)], help="NxK, for forms and experts")
-    parser.add_argument("--m", nargs="+", type=int, default=[1, 16, 512], help="for forms")
+    parser.add_argument("--shapes", nargs="+", type=n_by_k, default=[(4096, 14336)], help="NxK, but not for ragged")
+    parser.add_argument("--m", nargs="+", type=int, default=[1, 16, 512], help="for forms and unaligned")
     parser.add_argument("--expert-tokens", nargs="+", type=int, default=[64, 512, 2048])
     parser.add_argument("--routing", default="counted", choices=ROUTINGS)
     parser.add_argument("--only", default="", help="keep the forms whose names contain this")

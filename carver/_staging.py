@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Hashable
 from functools import wraps
+from math import gcd
 from typing import Any, TypeVar, cast
 
 from carver.formats import Scales, _type_bits
-from carver.intrinsics.catalogue import Instruction
+from carver.intrinsics.catalogue import LINE, Instruction
 from carver.problem import Operand, Problem
 
 # How an operand reaches shared memory, by name.
@@ -27,6 +28,7 @@ BY_THREADS = ("runs", "shifted", "computed")  # TMA can do the others
 DECODED = ("packed", "repacked")
 REPACKS = ("repacked", "rearranged")
 
+SECTOR = 32  # bytes that the L2 reads or writes as one
 _LONGEST_SORTED_IN_LDS = 30 * 1024
 _MOST_INTEGER_TERMS = 1 << 15  # products of two bytes that an int32 is sure to hold
 
@@ -66,9 +68,7 @@ def staging_of(problem: Problem, row: Instruction, operand: str) -> str:
     if side.format and side.format.indexed:  # Sorting k would break up the groups of other scales.
         fits = not row.llvm or (problem.k or 0) <= _LONGEST_SORTED_IN_LDS
         repacks = repacks and fits and not software_scales(problem, row)
-    staging = (
-        _as_values(side, row, is_weights, repacks) if row.bits >= 16 else _as_elements(problem, row, operand, repacks)
-    )
+    staging = _as_stored(problem, row, operand, repacks)
     # Tensor memory's instructions read whole tiles along k, and the warps that stage them only compute.
     staging = "computed" if row.accumulator == "tensor" and staging in ("packed", "mn_major", "runs") else staging
     staging = "computed" if row.llvm and staging == "packed" else staging
@@ -77,8 +77,19 @@ def staging_of(problem: Problem, row: Instruction, operand: str) -> str:
         staging = "shifted"
     if not is_weights and is_sorted(problem, row) and not sorting_obstacle(problem, row):
         staging = "sorted"
-    prepared = problem._prepass and not is_weights and (staging in BY_THREADS or is_sorted(problem, row))
-    return "prepared" if prepared else staging
+    gains = staging in BY_THREADS or row_alignment(problem, row, operand) < LINE
+    return "prepared" if problem._prepass and not is_weights and (gains or is_sorted(problem, row)) else staging
+
+
+@once_a_series
+def row_alignment(problem: Problem, row: Instruction, operand: str) -> int:
+    """Return the bytes, up to a line, to which the rows are aligned that NVIDIA's copies would read in place."""
+    side = operand_of(problem, operand)
+    if row.llvm or _as_stored(problem, row, operand, False) != "k_major":
+        return LINE
+    dense = (problem.k or 0) * row.bits // 8
+    pitch = side.narrow.row_bytes if side.narrow and row.bits < 16 else side._pitch_bytes or dense
+    return gcd(pitch, LINE) if pitch > LINE else LINE
 
 
 def is_sorted(problem: Problem, row: Instruction) -> bool:
@@ -93,7 +104,7 @@ def prepass_obstacle(problem: Problem, row: Instruction) -> str | None:
     tokens, weights = problem.a, problem.b
     if is_sorted(problem, row):
         return None
-    if staging_of(problem, row, "b") not in (*BY_THREADS, "prepared"):
+    if staging_of(problem, row, "b") not in (*BY_THREADS, "prepared") and row_alignment(problem, row, "b") == LINE:
         return "the tokens can be copied as they lie"
     if not problem.k:
         return "k is not a constant"
@@ -110,7 +121,7 @@ def shifting_obstacle(problem: Problem, row: Instruction) -> str | None:
     """Return why the tokens cannot be shifted into place as they are read, or None if they can."""
     if not reads_halves_by_lane(row):
         return "only NVIDIA's 16-bit mma has its lanes read them"
-    if not problem.a._ragged_rows:
+    if not problem.a._ragged_rows and row_alignment(problem, row, "b") >= SECTOR:
         return "they are no matrix along k with unaligned rows"
     if problem._prepass or is_sorted(problem, row):
         return "a prepass aligns them"
@@ -131,6 +142,12 @@ def sorting_obstacle(problem: Problem, row: Instruction) -> str | None:
 def reads_halves_by_lane(row: Instruction) -> bool:
     """Whether NVIDIA's lanes load the 16-bit tokens, which so may lie in shared memory in any way."""
     return row.b_source == "registers" and row.bits == 16 and not row.llvm
+
+
+def _as_stored(problem: Problem, row: Instruction, operand: str, repacks: bool) -> str:
+    if row.bits >= 16:
+        return _as_values(operand_of(problem, operand), row, operand == "a", repacks)
+    return _as_elements(problem, row, operand, repacks)
 
 
 def _as_values(side: Operand, row: Instruction, is_weights: bool, repacks: bool) -> str:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from tvm import sym
 
+from carver._rounding import round_up
 from carver._tir import Expr, Var, cast, constant
 from carver.analysis.layout import Matrix
 from carver.intrinsics import emit
@@ -20,10 +21,9 @@ class Sum(NamedTuple):
     term: Expr
 
 
-def words_matrix(rows: Index, width: int, batch: Index = 1, *, name: str = "repacked") -> Matrix:
-    height = batch * rows
-    shape = (height if isinstance(height, int) else sym.Analyzer().simplify(cast("int64", height)), width)
-    pitch = 0 if constant(batch) == 1 else rows * width
-    return Matrix(
-        buffer=emit.buffer(name, shape, "uint32"), rows=rows, columns=width, pitch=width, batch=batch, batch_pitch=pitch
-    )
+def words_matrix(rows: Index, width: int, batch: Index = 1, *, name: str = "repacked", alignment: int = 1) -> Matrix:
+    """Each row begins at a multiple of `alignment` words."""
+    height, pitch = batch * rows, round_up(width, alignment)
+    shape = (height if isinstance(height, int) else sym.Analyzer().simplify(cast("int64", height)), pitch)
+    buffer, batch_pitch = emit.buffer(name, shape, "uint32"), 0 if constant(batch) == 1 else rows * pitch
+    return Matrix(buffer=buffer, rows=rows, columns=width, pitch=pitch, batch=batch, batch_pitch=batch_pitch)

@@ -5,50 +5,56 @@ Without it every tile along n computes its tokens again, with the few warps that
 
 from tvm import tirx
 
-from carver._rounding import ceil_div
+from carver._rounding import ceil_div, round_up
 from carver._tir import Expr, Load, bits_of, cast, dtype_of, find, replace_part, same, uses
 from carver.analysis.layout import ALIGNMENT, Matrix
 from carver.analysis.match import Match
 from carver.intrinsics import emit
-from carver.intrinsics.catalogue import WARP, Instruction
+from carver.intrinsics.catalogue import LINE, WARP, Instruction
 from carver.intrinsics.emit import ptx, u32
 from carver.intrinsics.machine import machine
 from carver.schedules import elements, grid
 from carver.schedules.arrays import SECTOR_WORDS, words_matrix
 from carver.schedules.streams import SharedMemory
 
-_THREADS = 128
+_THREADS, _MOST_THREADS = 128, 512
+_MOST_TOKENS_IN_SMALL_BLOCKS = 128  # They fit beside a ring, but the next kernel waits until all of them have started.
 # Asking for this much has an SM divide its L1 as it does for a ring, so that it can hold both kernels' blocks.
 BYTES_BESIDE_A_RING = 13 * 1024
 WORDS = ALIGNMENT // 4  # that one thread writes
 
 
 def workspace(match: Match, row: Instruction) -> Matrix:
-    """Return rows of the instruction's type, which zeros fill up."""
+    """Return rows of the instruction's type, which zeros fill up. Each begins a line, where TMA is fastest."""
     batch = match.batch.extent if uses(_tokens(match, row), match.batch.index) else 1
     width = ceil_div(int(match.k.extent) * row.bits, 32 * SECTOR_WORDS) * SECTOR_WORDS
-    return words_matrix(match.m.extent, width, batch, name="workspace")
+    return words_matrix(match.m.extent, width, batch, name="workspace", alignment=LINE // 4)
 
 
 def _tokens(match: Match, row: Instruction) -> Expr:
     return match.a.elements.value if match.a.elements and row.bits < 16 else match.a.value
 
 
-def emit_kernel(match: Match, row: Instruction, space: Matrix, *, dependent_launch: bool, shares_sms: bool) -> None:
-    """Each thread writes 16 bytes. `shares_sms` says that the next kernel's blocks leave room for others."""
+def emit_kernel(
+    match: Match, row: Instruction, space: Matrix, tokens: int | None, *, dependent_launch: bool, shares_sms: bool
+) -> None:
+    """Each thread writes 16 bytes, of at most `tokens` rows. `shares_sms` says that the next kernel leaves room."""
     # Neighbouring lanes read neighbouring elements, and the block's other warps write the rest of their sectors.
     value = _tokens(match, row)
     along_k = elements.lies_along_k(match, value)
-    rows = 1 if along_k else WARP
+    rows, threads = 1 if along_k else WARP, _THREADS
+    if along_k and (tokens is None or tokens > _MOST_TOKENS_IN_SMALL_BLOCKS):
+        length = space.columns // WORDS
+        threads = round_up(ceil_div(length, ceil_div(length, _MOST_THREADS)), _THREADS)
     count = elements.piece_bytes(match, row, "b", value) // 4
-    abreast, turns, last = _THREADS // rows, WORDS // count, space.columns // count - 1
+    abreast, turns, last = threads // rows, WORDS // count, space.columns // count - 1
     across, down = ceil_div(space.columns, abreast * WORDS), cast("int32", (space.rows + (rows - 1)) // rows)
     waits_late = dependent_launch and is_one_load(value)
-    with grid.threads(cast("int32", space.batch) * down * across, _THREADS, cluster=1) as (block, _, thread):
+    with grid.threads(cast("int32", space.batch) * down * across, threads, cluster=1) as (block, _, thread):
         let_next_kernel_in(dependent_launch)
         if dependent_launch:
-            shared = SharedMemory(BYTES_BESIDE_A_RING if shares_sms else 4 * _THREADS)
-            thread = thread if waits_late else after_previous_kernel(shared, thread, _THREADS)
+            shared = SharedMemory(BYTES_BESIDE_A_RING if shares_sms else 4 * threads)
+            thread = thread if waits_late else after_previous_kernel(shared, thread, threads)
         batch = emit.let("batch", tirx.truncdiv(block // across, down))
         m = emit.let("m", tirx.truncmod(block // across, down) * rows + thread % rows)
         first = emit.let("piece", block % across * abreast * turns + thread // rows)

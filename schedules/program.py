@@ -113,7 +113,7 @@ def _emit_kernel(
         order, tokens, dependent = plan.sorting if plan else None, match.m.size or limit, hint.dependent_launch
         if not order:
             shares = not isinstance(config, TensorConfig) and config.blocks_per_sm > 1
-            prepass.emit_kernel(match, row, space, dependent_launch=dependent, shares_sms=shares)
+            prepass.emit_kernel(match, row, space, tokens, dependent_launch=dependent, shares_sms=shares)
         elif tokens and tokens <= MOST_GATHERED_TOKENS:
             sms = target.sms // tokens
             sorting_prepass.emit_gathering_kernel(match, row, space, order, sms, dependent_launch=dependent)

@@ -149,7 +149,7 @@ def operand(match: Match, row: Instruction, side: str, tile: Tile, layout: Layou
 
     stream = Stream(tile=tile, offset=layout.place(tile), origin=origin, starts_anywhere=bool(match.experts))
     if staging == "shifted":
-        return replace(stream, ragged=source.ragged)
+        return replace(stream, ragged=source.ragged or source.matrix)
     if staging in ("rearranged", "prepared"):
         assert copy is not None
         return replace(stream, matrix=copy, constant=staging == "rearranged")

@@ -59,6 +59,7 @@ def test_both_loops_fit_in_the_registers(m):
 
 def test_many_tokens_without_the_prepass_are_refused():
     case = weight_only(EVEN)(50, 40, 128)
-    hint = replace(carver.hints(case.func, "h100", constants=case.constants)[0], prepass=False)
+    hints = carver.hints(case.func, "h100", constants=case.constants, top=99)
+    hint = replace(next(each for each in hints if each.block_m > 8), prepass=False)
     with pytest.raises(carver.Unsupported, match="prepass=True"):
         carver.compile(case.func, "h100", constants=case.constants, hint=hint)

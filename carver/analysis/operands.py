@@ -46,7 +46,7 @@ class Source:
             layout = "mn_major" if self.transposed else "k_major"
         elif isinstance(without_padding(self.value)[0], Load) and not self.codes:
             layout = "runs" if self.runs else "scattered"
-        format = None
+        format, matrix = None, self.matrix if layout == "k_major" and not self.codes else None
         if (found := self.codes) is not None:
             sizes = {"bits": found.bits, "group_size": found.group_size, "group_values": len(found.group_values)}
             format = Format(
@@ -68,6 +68,7 @@ class Source:
             buffers=buffers,
             _scales_layout=self.scales_layout,
             _ragged_rows=self.ragged is not None,
+            _pitch_bytes=matrix.pitch * matrix.element_bytes if matrix and matrix.pitch != matrix.columns else 0,
         )
 
 

@@ -18,6 +18,7 @@ from carver.policy.steps import (
     instructions_per_fragment,
     macs_per_clock,
     soft_maximum,
+    split_clocks,
     step_clocks_on_amd,
     step_clocks_on_nvidia,
 )
@@ -87,6 +88,7 @@ def estimate(config: Config | TensorConfig, count: int) -> Estimate:
     memory_us *= 1 + reread(problem, tokens, hint.block_m * twins_m, c)
     memory_us *= 1 + c.few_expert_tiles * min(1, target.sms / tiles) * bool(problem.experts)
     memory_us += c.l2_beside_memory * load * steps * busy["L2"] / per_us
+    memory_us += load * steps * split_clocks(config, tokens, c) / per_us  # The weights wait behind those tokens.
     memory_us += c.exposed_step * last * max(busy.values()) / per_us
     launch_us = c.dependent_launch_us if hint.dependent_launch else c.launch_us
     us = (

@@ -87,9 +87,13 @@ def _clocks_a_line(problem: Problem, target: Target, shape: Shape, tokens: float
     tensor, fetched = sums * row.line_k / steps.macs_per_clock(row, target), block_n * line.weight_bytes + tokens * LINE
     if problem._shifted_tokens:
         fetched += (c.shifted_byte - 1) * tokens * LINE
+    copied = fetched
+    if shape.pipeline == "tma":
+        weights, own = (steps.byte_cost(problem, row, side, c) for side in "ab")
+        copied += (weights - 1) * block_n * line.weight_bytes + (own - 1) * tokens * LINE
     issue = instructions * (4 if row.lanes == 64 else 1 / c.issue_efficiency) / target.schedulers
     shared = (fetched + block_n * line.weight_bytes * warps_m + readers * tokens * LINE) / steps.SHARED_BYTES_PER_CLOCK
-    busy = (tensor**4 + issue**4 + shared**4 + (fetched / target.l2_bytes_per_clock) ** 4) ** 0.25
+    busy = (tensor**4 + issue**4 + shared**4 + (copied / target.l2_bytes_per_clock) ** 4) ** 0.25
     alone = max(instructions * c.lone_warp_per_instruction / warps, tensor * row.threads / consumers)
     waiting = c.memory_latency / 2 * any(line.staging) + c.chunk_latency * row.asynchronous
     return busy, alone + waiting / warps_k

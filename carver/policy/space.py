@@ -283,7 +283,8 @@ def variants(config: Config, count: int) -> Iterator[Config]:
     """Yield a config with late scales, persistent blocks or multicast, where those may pay."""
     problem, hint, target = config.problem, config.hint, config.target
     few_tokens = problem._extents(count)[0] <= _MOST_TOKENS_FOR_LATE_SCALES * max(1, problem.experts)
-    if (few_tokens or config.sorted_rows) and not hint.late_scales and not late_scales_obstacle(problem, config.instruction):
+    few_tokens = few_tokens or bool(config.sorted_rows)
+    if few_tokens and not hint.late_scales and not late_scales_obstacle(problem, config.instruction):
         yield Config(_changed(problem, _late_scales=True), replace(hint, late_scales=True), target)
     if not config.instruction.asynchronous or hint.split_k > 1 or problem.experts or hint.block_m < _FEWEST_TO_WALK:
         return

@@ -6,7 +6,17 @@ from carver._config import Config
 from carver._constants import Constants
 from carver._rounding import ceil_div
 from carver._stage import BAND, table_bytes
-from carver._staging import BY_THREADS, DECODED, code_bits, elements_at_once, is_only_moved, run_bytes, staging_of
+from carver._staging import (
+    BY_THREADS,
+    DECODED,
+    SECTOR,
+    code_bits,
+    elements_at_once,
+    is_only_moved,
+    row_alignment,
+    run_bytes,
+    staging_of,
+)
 from carver.formats import FP4
 from carver.intrinsics.catalogue import LINE, WARP, Instruction
 from carver.problem import Problem
@@ -118,14 +128,28 @@ def step_clocks_on_nvidia(config: Config, tokens: int, c: Constants, fill: float
     return busy, soft_maximum(c.sharpness, alone + c.barrier_latency, filling)
 
 
+def byte_cost(problem: Problem, row: Instruction, operand: str, c: Constants) -> float:
+    """Return TMA's time for a byte of an operand, over that for a byte of rows that begin a line."""
+    alignment = row_alignment(problem, row, operand) if staging_of(problem, row, operand) == "k_major" else LINE
+    return 1 + c.split_line * (1 - alignment / LINE) ** 2 + c.split_sector * (alignment < SECTOR)
+
+
+def split_clocks(config: Config, tokens: int, c: Constants) -> float:
+    """Return what it adds to a step's copies that the tokens' rows do not begin lines."""
+    size = min(tokens, config.hint.block_m) * config.token_tile.row_bytes * bool(config.producers)
+    return (byte_cost(config.problem, config.instruction, "b", c) - 1) * size / config.target.l2_bytes_per_clock
+
+
 def _l2_clocks(config: Config, tokens: int, c: Constants, fill: float) -> float:
-    tile, fetched = config.token_tile, float(sum(tile.size for tile in config.weight_tiles))
+    problem, row, tile = config.problem, config.instruction, config.token_tile
+    costs = {side: byte_cost(problem, row, side, c) if config.producers else 1 for side in "ab"}
+    fetched = costs["a"] * sum(tile.size for tile in config.weight_tiles)
     if config.hint.shifted_tokens:
         fetched += c.shifted_byte * tile.size
     else:
-        fetched += fill * min(tokens, config.hint.block_m) * tile.row_bytes
+        fetched += costs["b"] * fill * min(tokens, config.hint.block_m) * tile.row_bytes
     if config.multicast:
-        fetched -= (tile if config.multicast == "b" else config.weight_tiles[0]).size / 2
+        fetched -= costs[config.multicast] * (tile if config.multicast == "b" else config.weight_tiles[0]).size / 2
     return fetched / config.target.l2_bytes_per_clock + _empty_lines(config, tokens) * c.empty_row
 
 
