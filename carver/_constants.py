@@ -46,6 +46,7 @@ class Constants:
     gathering_per_element: float = 0.06
     sorting_in_block: float = 0.008  # for each element, when a block sorts its own tokens
     shifted_byte: float = 2  # the L2's time for a byte that cp.async brings from within a line, over one of TMA's
+    shifted_start: float = 400  # for the warps that multiply to start the first copies themselves
     split_line: float = 0.95  # what it adds to TMA's time if every row begins within a line
     split_sector: float = 1.0  # and what more if every other row begins within a sector
     shifted_chains: float = 0.8  # the share of a lone warp's time that is left if four tiles use each shifted token

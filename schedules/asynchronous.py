@@ -26,6 +26,7 @@ from carver.schedules.repack import Repack
 from carver.schedules.streams import SharedMemory, Stream, Streams
 
 _UNROLLED_STEPS = 4
+_MOST_TOKENS_BESIDE_A_FULL_RING = 16
 _MOST_TOKENS_TO_PREFETCH, _PREFETCHED_ROW_BYTES, _PREFETCHED_BYTES = 64, 512, 64 * 1024
 
 
@@ -185,6 +186,7 @@ def _early_slots(config: Config) -> int:
     if not hint.dependent_launch:
         return 1
     has_time = hint.prepass and config.blocks_per_sm > 1 and not is_sorted(config.problem, config.instruction)
+    has_time = has_time and hint.block_m <= _MOST_TOKENS_BESIDE_A_FULL_RING
     return hint.stages if has_time or hint.shifted_tokens or config.sorted_rows else ceil_div(hint.stages, 2)
 
 

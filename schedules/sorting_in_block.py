@@ -1,4 +1,4 @@
-"""Up to eight tokens that each block sorts along k for itself, so that a small layer waits for no prepass.
+"""A tile of eight tokens that its block sorts along k for itself, so that a small layer waits for no prepass.
 
 A block reads the whole rows, and keeps its own part of the sorted k in shared memory as [k][token]. What the tokens
 have at one k is then one store, and ldmatrix transposes it back.

@@ -16,7 +16,7 @@ BASE = hint("mma_m16n8k16_f16", 8, 64, 256, 288, stages=3, warps_k=2, split_k=4,
 LAYER = weight_only(replace(GPTQ, group_index=True))
 
 
-@pytest.mark.parametrize("m", [1, 2, 3, 4, 5, 8, 11])
+@pytest.mark.parametrize("m", [1, 2, 3, 4, 5, 8, 11, 43])
 def test_any_count_of_tokens(check, m):
     check(weight_only(EVEN)(m, 72, 512), hint=BASE)
 
@@ -43,10 +43,14 @@ def test_bfloat16_rows_with_a_margin(check):
     check(case, hint=replace(BASE, instruction="mma_m16n8k16_bf16"))
 
 
-def test_a_symbolic_count_has_a_range_for_it(check):
-    first, *others = (LAYER(Symbolic(m), 40, 512) for m in (1, 0, 8, 9))
+def test_a_symbolic_count(check):
+    first, *others = (LAYER(Symbolic(m), 40, 512) for m in (1, 0, 8, 9, 21, 70))
     check(first, others=others)
-    few, more, *_ = carver.explain(first.func, "h100", constants=first.constants).split("\n\n")[1:]
+
+
+def test_a_layer_that_sorts_only_one_tile_has_a_range_for_it():
+    case = LAYER(Symbolic(1), 4096, 4096)
+    few, more, *_ = carver.explain(case.func, "h100", constants=case.constants).split("\n\n")[1:]
     assert few.startswith("1 to 8 tokens:\nA is read whole by each block")
     assert more.startswith("9 to ")
 
@@ -76,7 +80,8 @@ def test_it_is_refused_where_it_cannot_serve(tokens, k, changes, reason):
 
 
 @pytest.mark.parametrize(
-    ("m", "n", "k", "prepass"), [(8, 4096, 4096, False), (16, 4096, 4096, True), (1, 28672, 4096, True)]
+    ("m", "n", "k", "prepass"),
+    [(8, 4096, 4096, False), (16, 4096, 4096, True), (1, 28672, 4096, True), (64, 512, 3584, False)],
 )
 def test_it_is_chosen_for_few_tokens_of_a_small_layer(m, n, k, prepass):
     case = LAYER(m, n, k)

@@ -76,6 +76,7 @@ def estimate(config: Config | TensorConfig, count: int) -> Estimate:
         exposed = (waves - 1) * (1 - 1 / config.output_rounds) + 1
         edges = c.block_start + sums * (waves * c.staging_per_sum + exposed * c.bulk_store_per_sum)
     edges += hint.multicast * c.pairing * (1 if hint.persistent else waves)
+    edges += hint.shifted_tokens * waves * c.shifted_start
     if config.cluster > 1:
         edges += waves * c.cluster_sum + load * stored * c.remote_per_sum
     if config.sorted_rows:  # It costs little if the block is ready, and has its weights, when the previous kernel ends.
