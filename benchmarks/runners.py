@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
 from typing import Any
 
 import harness
@@ -19,6 +19,7 @@ from carver import _measure
 
 PEERS = ("DeepGEMM", "Humming", "cuBLAS")
 PEER_TOLERANCE = 2e-2  # Peers may sum parts of k in 16 bits. carver must be exact.
+_CHECKED_LAUNCHES = 16  # A race may spoil only some.
 
 Tensors = dict[str, torch.Tensor]  # by the name of the parameter
 Binder = Callable[[Tensors], Callable[[], Any]]
@@ -140,9 +141,12 @@ def prepare(job: Job) -> Callable[[], float]:
         runs = [bind(tensors | {name: tensors[name].clone() for name in small.constants}) for _ in range(copies)]
         for run in runs[1:]:
             run()
-        tensors["C"].fill_(torch.nan)
-        runs[0]()
-        error = float((tensors["C"].float() - expected).norm() / expected.norm())
+        errors = []
+        for run in islice(cycle(runs), 1 if job.by in PEERS else _CHECKED_LAUNCHES):
+            tensors["C"].fill_(torch.nan)
+            run()
+            errors.append((tensors["C"].float() - expected).norm() / expected.norm())
+        error = float(torch.stack(errors).max())
         if not error <= (PEER_TOLERANCE if job.by in PEERS else 0):
             raise AssertionError(f"wrong, with a relative error of {error:.1e}")
         if (a := tensors["A"]).is_floating_point():  # Small integers draw less power, and run faster, than real data.

@@ -38,6 +38,7 @@ class _Ring:
 
     def __init__(self, config: Config, shared: SharedMemory) -> None:
         self.shared, self.stages, self._twins = shared, config.hint.stages, 2 * config.hint.multicast
+        self._loads_are_over = config.instruction.asynchronous  # It has waited for what used the shared tile.
         self.full = Barriers(shared, config.barrier_offset, self.stages, 1 + bool(config.stagers))
         self.empty = Barriers(shared, self.full.end, self.stages, config.consumers // WARP * (self._twins or 1))
         self._position = emit.allocate("position", 2, "int32")
@@ -47,6 +48,8 @@ class _Ring:
 
     def release(self, slot: Index, lane: Expr) -> None:
         """Tell each block that writes the slot that this warp is done with it."""
+        if self._twins and not self._loads_are_over:  # The twin's own fence does not reach this block's loads.
+            ptx("fence.proxy.async.shared::cta")
         self.empty.arrive(slot, lane, first_blocks=self._twins)
 
     def drain(self) -> None:
@@ -165,6 +168,8 @@ def _produce(config: Config, ring: _Ring, first: grid.Place, streams: Streams, d
     with grid.each_tile(first) as place, T.serial(place.steps, unroll=False) as step:
         with emit.when(tirx.any(step >= early, place.turn > 0)):
             ring.empty.wait(ring.slot, ring.phase ^ 1)  # for the trip before this one
+            # An arrival overtakes its warp's loads from the slot, which may queue behind others for longer than a copy.
+            ptx("fence.proxy.async.shared::cta")
             copy(place, step, ring.slot, constant=True)
         copy(place, step, ring.slot, constant=False)
         ring.advance()

@@ -193,6 +193,7 @@ def ring_gemm(a, b, out, *, fault=None, block_n=32, span=128, stages=2):
             tile, barrier = step % stages * stage_bytes, shared(full + step % stages * 8)
             if fault != "no empty wait":
                 shared.wait(empty + step % stages * 8, (step // stages + 1) % 2)
+            ptx("fence.proxy.async.shared::cta")
             size = {"too few bytes": 64 * span, "too many bytes": stage_bytes + 16}.get(fault, stage_bytes)
             ptx("mbarrier.arrive.expect_tx.shared.b64", barrier, u32(size))
             ptx(TENSOR_LOAD.format(2), shared(tile), a_map, step * block_k, row, barrier)

@@ -242,6 +242,7 @@ def multicast(seed, *, released):
                     with when(block == 0):
                         if released:
                             shared.wait(empty, 1 - row)
+                        ptx("fence.proxy.async.shared::cta")
                         operands = [shared(0), T.address_of(rows[row, 0]), u32(128), shared(full), T.uint16(0b11)]
                         ptx(f"{BULK_LOAD}.multicast::cluster.L2::cache_hint", *operands, T.uint64(0))
                 shared.wait(full, row)

@@ -65,6 +65,20 @@ def test_rows_that_no_copy_writes_and_nobody_clears(monkeypatch, m, n):
         emulate(case, "h100", STRUCTURES["wgmma"])
 
 
+def test_a_copy_into_a_slot_whose_loads_no_fence_has_ended(monkeypatch):
+    """On an H100 that spoiled a quarter of the launches of a kernel whose other warps were busy with cp.async."""
+    produce = asynchronous._produce
+
+    def without_fences(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(asynchronous, "ptx", lambda name, *rest: "fence" in name or emit.ptx(name, *rest))
+            produce(*arguments)
+
+    monkeypatch.setattr(asynchronous, "_produce", without_fences)
+    with pytest.raises(EmulationError, match=r"asynchronous write of .* no proxy fence"):
+        run("wgmma")
+
+
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_with_nothing_planted_the_kernel_is_exact(kernel):
     assert run(kernel).hint.instruction.startswith(kernel.split()[0])

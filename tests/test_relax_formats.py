@@ -170,17 +170,26 @@ def test_a_scale_that_moves_to_the_epilogue_stays_beside_the_repacked_codes(wher
     assert [str(weight.ty.dtype) for weight in mod["main"].params[1:]] == ["uint32", "float32"]
 
 
+def by_group_index(_, x, codes, scales, groups):
+    return op.linear(x, codes.astype("float16") * op.take(scales, groups, 1, "fast"))
+
+
 @everywhere
 def test_a_group_index_gets_its_workspace_from_relax(where):
     groups = np.random.default_rng(0).permutation(K).astype(np.int32) // 32
     arrays = [CODES, powers_of_two((N, K // 32), "float16", 1), groups]
-
-    def body(_, x, codes, scales, groups):
-        return op.linear(x, codes.astype("float16") * op.take(scales, groups, 1, "fast"))
-
-    source = module_of(body, [symbolic((tirx.Var("tokens", "int64"), K), "float16")], arrays)
+    source = module_of(by_group_index, [symbolic((tirx.Var("tokens", "int64"), K), "float16")], arrays)
     mod = check(source, [X], arrays, X @ (wide(CODES) * arrays[1][:, groups]).T, where, kernels=["f16"])
-    # The output, a workspace with 16 tokens side by side, and one with the rows of more.
+    # The output, and one workspace for all the counts of tokens that the blocks do not sort themselves.
+    assert [str(ty.dtype) for ty in calls(mod)[0].ty.fields] == ["float16", "uint32"]
+
+
+def test_each_layout_of_sorted_tokens_has_a_workspace():
+    """This layer has 16 tokens side by side, and more as rows."""
+    shape, groups = (4096, 4096), np.random.default_rng(0).permutation(4096).astype(np.int32) // 128
+    arrays = [integers(shape, "int8", 1, -8, 8), powers_of_two((4096, 32), "float16", 1), groups]
+    source = module_of(by_group_index, [symbolic((tirx.Var("tokens", "int64"), 4096), "float16")], arrays)
+    mod = graphs.scheduled(source)
     assert [str(ty.dtype) for ty in calls(mod)[0].ty.fields] == ["float16", "uint32", "uint32"]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from carver._rounding import ceil_div
 from carver.emulator.ordering import ALWAYS, NEVER, ORDERED, OVER, PUBLISHED
-from carver.emulator.threads import Block, Strand
+from carver.emulator.threads import Block, Strand, Warp
 from carver.errors import InvalidArgument
 
 # Each global buffer sits in the middle of a span of its own, so that a stray pointer still tells whose it is.
@@ -124,7 +124,12 @@ class SharedBuffer(Buffer):
         cells, known = self._cells(size), strand.warp.known
         if readers := len(self._readers):
             reads = self._reads[:readers].reshape(readers, -1, cells).take(numbers, axis=1)
-            if (missing := known.missing(reads, OVER)) is not None:
+            missing = known.missing(reads, OVER)
+            if missing is None and operation and operation.bypasses and strand.warp.block is self.block:
+                # A copy can overtake ordinary loads, even those that a barrier has ordered before it.
+                reads = reads[[row for reader, row in self._readers.items() if isinstance(reader, Warp)]]
+                missing = known.missing(reads, PUBLISHED)
+            if missing is not None:
                 raise self._hazard(strand, "write", offsets, reads.swapaxes(0, 1), missing.swapaxes(0, 1), "read")
         writes = self._writes.reshape(-1, cells).take(numbers, axis=0)
         writes[writes == NEVER] = ALWAYS
@@ -176,7 +181,7 @@ class SharedBuffer(Buffer):
             return strand.fault(f"read of unwritten {where}", culprits)
         other = self.block.cluster.timeline.describe(event)
         if strand.warp.known.knows(event):
-            message = f"asynchronous read of {where}, written in {other} with no proxy fence since"
+            message = f"asynchronous {verb} of {where}, {earlier} in {other} with no proxy fence since"
         elif strand.warp.known.knows(event, OVER):
             message = f"race: {verb} of {where}, written in {other} with no fence before the relaxed barrier since"
         else:
