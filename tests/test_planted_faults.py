@@ -66,7 +66,7 @@ def test_rows_that_no_copy_writes_and_nobody_clears(monkeypatch, m, n):
 
 
 def test_a_copy_into_a_slot_whose_loads_no_fence_has_ended(monkeypatch):
-    """On an H100 that spoiled a quarter of the launches of a kernel whose other warps were busy with cp.async."""
+    """On an H100 that spoiled many launches of a kernel whose other warps were busy with cp.async."""
     produce = asynchronous._produce
 
     def without_fences(*arguments):

@@ -186,9 +186,9 @@ def test_a_group_index_gets_its_workspace_from_relax(where):
 
 def test_each_layout_of_sorted_tokens_has_a_workspace():
     """This layer has 16 tokens side by side, and more as rows."""
-    shape, groups = (4096, 4096), np.random.default_rng(0).permutation(4096).astype(np.int32) // 128
-    arrays = [integers(shape, "int8", 1, -8, 8), powers_of_two((4096, 32), "float16", 1), groups]
-    source = module_of(by_group_index, [symbolic((tirx.Var("tokens", "int64"), 4096), "float16")], arrays)
+    shape, groups = (2048, 8192), np.random.default_rng(0).permutation(8192).astype(np.int32) // 128
+    arrays = [integers(shape, "int8", 1, -8, 8), powers_of_two((2048, 64), "float16", 1), groups]
+    source = module_of(by_group_index, [symbolic((tirx.Var("tokens", "int64"), 8192), "float16")], arrays)
     mod = graphs.scheduled(source)
     assert [str(ty.dtype) for ty in calls(mod)[0].ty.fields] == ["float16", "uint32", "uint32"]
 
