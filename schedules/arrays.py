@@ -5,12 +5,13 @@ from typing import NamedTuple
 from tvm import sym
 
 from carver._rounding import round_up
+from carver._staging import SECTOR
 from carver._tir import Expr, Var, cast, constant
 from carver.analysis.layout import Matrix
 from carver.intrinsics import emit
 from carver.intrinsics.emit import Index
 
-SECTOR_WORDS = 8  # Rows of whole 32-byte sectors are never written in part.
+SECTOR_WORDS = SECTOR // 4  # Rows of whole sectors are never written in part.
 
 
 class Sum(NamedTuple):

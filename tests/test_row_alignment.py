@@ -40,6 +40,12 @@ def test_large_blocks_copy_many_tokens(check, k):
     check(case, hint=with_prepass(case))
 
 
+@pytest.mark.parametrize("target", ["mi300x", "mi455x", "b200", "a100"])
+def test_large_blocks_on_other_gpus(check, target):
+    case = int4(131, 3001, n=16)
+    check(case, target, hint=with_prepass(case, target))
+
+
 def test_a_symbolic_count_and_a_batch(check):
     first, *others = (int4(Symbolic(m), 328) for m in (1, 0, 140))
     check(first, hint=with_prepass(first), others=others)
