@@ -94,7 +94,7 @@ class Config:
         Between equal ones it is the larger matrix, which comes from memory while the other stays in the L2.
         """
         tokens, weights, m, n = self.token_tile.size, self.weight_tiles[0].size, self.problem.m, self.problem.n
-        if tokens == weights and set(self.stagings.values()) == {"k_major"} and m and n:
+        if tokens == weights and set(self.stagings.values()) <= {"k_major", "rearranged", "prepared"} and m and n:
             return "a" if m < n and ceil_div(m, self.hint.block_m) % 2 == 0 else "b"
         return "b" if tokens >= weights else "a"
 

@@ -29,6 +29,7 @@ DECODED = ("packed", "repacked")
 REPACKS = ("repacked", "rearranged")
 
 SECTOR = 32  # bytes that the L2 reads or writes as one
+SHORTEST_ROW_IN_LINES = 1024  # bytes of a repacked row that is filled up to whole lines, which so adds under an eighth
 _LONGEST_SORTED_IN_LDS = 30 * 1024
 _MOST_INTEGER_TERMS = 1 << 15  # products of two bytes that an int32 is sure to hold
 
@@ -69,6 +70,7 @@ def staging_of(problem: Problem, row: Instruction, operand: str) -> str:
         fits = not row.llvm or (problem.k or 0) <= _LONGEST_SORTED_IN_LDS
         repacks = repacks and fits and not software_scales(problem, row)
     staging = _as_stored(problem, row, operand, repacks)
+    staging = "rearranged" if repacks and _gains_from_lines(problem, row) else staging
     # Tensor memory's instructions read whole tiles along k, and the warps that stage them only compute.
     staging = "computed" if row.accumulator == "tensor" and staging in ("packed", "mn_major", "runs") else staging
     staging = "computed" if row.llvm and staging == "packed" else staging
@@ -84,12 +86,28 @@ def staging_of(problem: Problem, row: Instruction, operand: str) -> str:
 @once_a_series
 def row_alignment(problem: Problem, row: Instruction, operand: str) -> int:
     """Return the bytes, up to a line, to which the rows are aligned that NVIDIA's copies would read in place."""
-    side = operand_of(problem, operand)
-    if row.llvm or _as_stored(problem, row, operand, False) != "k_major":
-        return LINE
-    dense = (problem.k or 0) * row.bits // 8
-    pitch = side.narrow.row_bytes if side.narrow and row.bits < 16 else side._pitch_bytes or dense
+    pitch = _pitch_in_place(problem, row, operand)
     return gcd(pitch, LINE) if pitch > LINE else LINE
+
+
+def _pitch_in_place(problem: Problem, row: Instruction, operand: str) -> int:
+    """Return the bytes from row to row of elements that NVIDIA's copies can read in place, or else 0."""
+    side, staging = operand_of(problem, operand), _as_stored(problem, row, operand, False)
+    if row.llvm or staging not in ("k_major", "mn_major"):
+        return 0
+    dense = (problem.k or 0) * row.bits // 8 if staging == "k_major" else 0
+    return side.narrow.row_bytes if side.narrow and row.bits < 16 else side._pitch_bytes or dense
+
+
+def _gains_from_lines(problem: Problem, row: Instruction) -> bool:
+    """Whether weights that could be read in place are better repacked, so that each row begins a line.
+
+    Users store the result, so this is a rule. Rows that are aligned to half a line gained 5% on an H100. A repack also
+    fixes which operand is the instruction's first, and scaled tokens lose more by that than aligned sectors cost.
+    """
+    if min(_pitch_in_place(problem, row, "a"), (problem.k or 0) * row.bits // 8) < SHORTEST_ROW_IN_LINES:
+        return False
+    return row_alignment(problem, row, "a") < (SECTOR if "b" in software_scales(problem, row) else LINE // 2)
 
 
 def is_sorted(problem: Problem, row: Instruction) -> bool:

@@ -35,7 +35,8 @@ class Operand:
     # How its scales lie, if they are words: in aligned rows along k where they fill those, along m or n, or otherwise.
     _scales_layout: Literal["k_major", "mn_major", "scattered"] = field(default="k_major", repr=False)
     _ragged_rows: bool = field(default=False, repr=False)  # it is 16-bit rows along k that are not aligned
-    _pitch_bytes: int = field(default=0, repr=False)  # from one aligned row of values to the next, if they have gaps
+    # From one aligned row of values to the next: along k if they have gaps, and along m or n if they begin no line.
+    _pitch_bytes: int = field(default=0, repr=False)
 
     def __post_init__(self) -> None:
         for name, kind in (("format", Format), ("narrow", Narrow), ("scales", Scales)):

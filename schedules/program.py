@@ -89,9 +89,11 @@ def _repack(match: Match, hints: Sequence[Hint], target: Target) -> repack.Repac
     if hints[0].instruction == SCALAR:
         return None
     configs = [config_of(match.problem, hint, target) for hint in hints]
-    match, row = match.transposed() if hints[0].transposed else match, configs[0].instruction
-    if (staging := configs[0].stagings["a"]) in REPACKS:
-        return (repack.plan if staging == "repacked" else repack.plan_rows)(match, row)
+    for hint, config in zip(hints, configs, strict=True):  # Tuned hints may also read the same weights in place.
+        if (staging := config.stagings["a"]) in REPACKS:
+            plan = repack.plan if staging == "repacked" else repack.plan_rows
+            return plan(match.transposed() if hint.transposed else match, config.instruction)
+    match = match.transposed() if hints[0].transposed else match
     scalings = {c.instruction.scaling for c in configs if isinstance(c, TensorConfig) and c.repacks_scales}
     scaling = scalings.pop() if len(scalings) == 1 else None
     return None if scaling is None else repack.plan_scales(match, scaling)

@@ -16,20 +16,21 @@ from carver import _tir
 from carver._config import CHUNK_BYTES, CHUNK_ROWS
 from carver._rounding import ceil_div, round_up
 from carver._stage import BAND, stored_group
-from carver._staging import software_scales
+from carver._staging import SHORTEST_ROW_IN_LINES, software_scales
 from carver._tir import Buffer, Expr, Load, Var, substitute
 from carver.analysis.layout import Matrix
 from carver.analysis.match import Match
 from carver.intrinsics import emit
-from carver.intrinsics.catalogue import SLAB, Instruction, Scaling, mma_of
+from carver.intrinsics.catalogue import LINE, SLAB, Instruction, Scaling, mma_of
 from carver.schedules import decoding, elements, scales, sorting
 from carver.schedules.arrays import Sum, words_matrix
 from carver.schedules.codegen import for_codegen
 from carver.schedules.sorting import Sorting
 from carver.targets import Target
 
-# Users store repacked weights. A new layout needs a new version, and arrays of another rank so that none is misread.
-VERSION = 1
+# Users store repacked weights. A new layout needs a new version, arrays of another shape so that none is misread, and
+# a step in carver.relax.upgrade_params.
+VERSION = 2
 _THREADS = 256
 
 
@@ -43,6 +44,7 @@ class Repack:
     table: Buffer | None = None
     scales: Matrix | None = None  # those that multiply partial sums
     sorting: Sorting | None = None
+    columns_in_version_1: int | None = None  # of a repack into rows, which has only gained zeros since
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -114,13 +116,16 @@ def plan(match: Match, row: Instruction) -> Repack:
 
 
 def plan_rows(match: Match, row: Instruction) -> Repack:
-    """Return the repack into rows of the instruction's type, which zeros fill up to a multiple of 16 bytes."""
+    """Return the repack into rows of the instruction's type, which zeros fill up to 16 bytes or to whole lines."""
     index, column, n = Var("row", "int32"), Var("column", "int32"), int(match.n.extent)
     count, k = ceil_div(row.bits, 32), int(match.k.extent)  # words that are computed together
     first_k = column // count * (32 * count // row.bits)
     low, *high = elements.words(match, row, "a", index // n, index % n, first_k, count)
     word = tirx.if_then_else(first_k < k, tirx.Select(column % 2 == 0, low, high[0]) if high else low, emit.u32(0))
-    return _repack(match, {words_matrix(n, ceil_div(k * row.bits, 128) * 4, _batches(match)): word}, index, column)
+    least = ceil_div(k * row.bits, 128) * 4
+    width = round_up(least, LINE // 4) if k * row.bits // 8 >= SHORTEST_ROW_IN_LINES else least
+    rows = _repack(match, {words_matrix(n, width, _batches(match)): word}, index, column)
+    return replace(rows, columns_in_version_1=least)
 
 
 def plan_scales(match: Match, scaling: Scaling) -> Repack:

@@ -1,4 +1,4 @@
-"""The stored layout of repacked weights. Users keep these arrays, so version 1 must never change."""
+"""The stored layout of repacked weights. Users keep these arrays, so a version must never change."""
 
 from dataclasses import replace
 
@@ -41,12 +41,12 @@ def on_host(plan, arrays):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize(("n", "k"), [(32, 256), (21, 160)])
 @pytest.mark.parametrize("packing", [{}, {"order": forms.INTERLEAVED}, {"twos": True}, {"storage": "int8"}], ids=str)
-def test_every_packing_repacks_to_version_1(run, dtype, n, k, packing):
+def test_every_packing_repacks_to_the_same_layout(run, dtype, n, k, packing):
     weights = forms.quantized(n, k, dtype, group=32, **packing)
     scales = weights.arrays[1]
     codes = (weights.values / scales.astype(float).repeat(32, 1) + 8).astype(np.uint8)
     padded = np.pad(codes, [(0, -n % 16), (0, -k % 64)], "edge"), np.pad(scales, [(0, -n % 16), (0, 0)], "edge")
-    assert repack.VERSION == 1
+    assert repack.VERSION == 2
     results = run(repack.plan(match(forms.matmul(1, weights).func), mma_of(dtype)), weights.arrays)
     for result, expected in zip(results, version_1(*padded), strict=True):
         np.testing.assert_array_equal(result, expected, strict=True)

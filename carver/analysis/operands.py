@@ -17,6 +17,7 @@ from carver.analysis.layout import Matrix, Runs, Side, as_matrix, as_runs, has_w
 from carver.analysis.narrow import Elements
 from carver.analysis.tables import is_lossless, run_length
 from carver.formats import HALVES, Format, Scales
+from carver.intrinsics.catalogue import LINE
 from carver.problem import Operand
 
 _SHORTEST_GROUP = 16  # the k of a 16-bit instruction, whose sums can be scaled
@@ -46,7 +47,9 @@ class Source:
             layout = "mn_major" if self.transposed else "k_major"
         elif isinstance(without_padding(self.value)[0], Load) and not self.codes:
             layout = "runs" if self.runs else "scattered"
-        format, matrix = None, self.matrix if layout == "k_major" and not self.codes else None
+        format, matrix = None, None if self.codes else self.matrix
+        pitch = matrix.pitch * matrix.element_bytes if matrix else 0
+        is_implied = matrix is None or (pitch % LINE == 0 if self.transposed else matrix.pitch == matrix.columns)
         if (found := self.codes) is not None:
             sizes = {"bits": found.bits, "group_size": found.group_size, "group_values": len(found.group_values)}
             format = Format(
@@ -68,7 +71,7 @@ class Source:
             buffers=buffers,
             _scales_layout=self.scales_layout,
             _ragged_rows=self.ragged is not None,
-            _pitch_bytes=matrix.pitch * matrix.element_bytes if matrix and matrix.pitch != matrix.columns else 0,
+            _pitch_bytes=0 if is_implied else pitch,
         )
 
 

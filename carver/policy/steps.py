@@ -130,7 +130,8 @@ def step_clocks_on_nvidia(config: Config, tokens: int, c: Constants, fill: float
 
 def byte_cost(problem: Problem, row: Instruction, operand: str, c: Constants) -> float:
     """Return TMA's time for a byte of an operand, over that for a byte of rows that begin a line."""
-    alignment = row_alignment(problem, row, operand) if staging_of(problem, row, operand) == "k_major" else LINE
+    is_in_place = staging_of(problem, row, operand) in ("k_major", "mn_major")
+    alignment = row_alignment(problem, row, operand) if is_in_place else LINE
     return 1 + c.split_line * (1 - alignment / LINE) ** 2 + c.split_sector * (alignment < SECTOR)
 
 
