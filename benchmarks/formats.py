@@ -17,6 +17,7 @@ from jobs import BF16, F16, F64, ROUTINGS, Job, int4
 
 from carver import _device
 from carver._rounding import round_up
+from carver.intrinsics.catalogue import LINE
 
 # Each form, and the type and group of the plain int4 kernel that it is held against.
 FOUR_BIT = {
@@ -48,6 +49,8 @@ RAGGED = [
     *((128, (m, n, 4096), (m, aligned, 4096)) for n, aligned in ((4304, 4352), (4099, 4224)) for m in (16, 512)),
     *((64, (m, 4096, k), (m, 4096, aligned)) for k, aligned in ((10944, 11008), (4099, 4160)) for m in (16, 512)),
 ]
+# Each form, and the bytes of an element of its tokens.
+UNALIGNED = {int4(F16, 64): 2, "bf16 weights": 2, "W8A8": 1, "fp8 block-scaled": 1}
 
 
 class Pair(NamedTuple):
@@ -74,9 +77,10 @@ def ragged(options: argparse.Namespace) -> Iterator[Pair]:
 
 
 def unaligned(options: argparse.Namespace) -> Iterator[Pair]:
-    """Rows of tokens that are aligned to 2, 16 and 32 bytes, if k is a multiple of 64."""
-    for (n, k), more, m in product(options.shapes, (3, 8, 16), options.m):
-        yield Pair(Job(int4(F16, 64), m, n, k + more), Job(int4(F16, 64), m, n, round_up(k + more, 64)))
+    """Rows of tokens that are aligned to one element, 16 bytes and 32 bytes, if k is a multiple of 128."""
+    for (form, size), (n, k) in product(UNALIGNED.items(), options.shapes):
+        for more, m in product((3, 16 // size, 32 // size), options.m):
+            yield Pair(Job(form, m, n, k + more), Job(form, m, n, round_up(k + more, LINE // size)))
 
 
 def doubles(options: argparse.Namespace) -> Iterator[Pair]:
@@ -89,7 +93,7 @@ SECTIONS = {
     "experts": (experts, "Grouped int4 over 8 uneven experts, beside a loop of single GEMMs"),
     "forms": (forms, "4-bit forms beside plain int4 of the same type and group"),
     "ragged": (ragged, "Ragged shapes beside the next aligned one"),
-    "unaligned": (unaligned, "A k that is a little longer, beside the next multiple of 64"),
+    "unaligned": (unaligned, "A k that is a little longer, beside the next whose rows are whole lines"),
     "doubles": (doubles, "float64 beside cuBLAS"),
 }
 

@@ -40,6 +40,7 @@ BUILDERS: dict[str, Callable[[int, int, int], Any]] = {
         for group in (16, 32, 64, 128)
     },
     "dense bf16": workloads.weight_only(plain(BF16)),
+    "bf16 weights": workloads.weight_only(plain(BF16)),  # as constants
     "float64": partial(multiply, plain(F64), plain(F64), out=F64),
     "float64, B as [k, n]": partial(multiply, plain(F64), plain(F64, transposed=True), out=F64),
     **{name: partial(form.build, shares=EXPERT_SHARES) for name, form in workloads.FORMS.items() if "experts" in name},

@@ -34,6 +34,9 @@ class Constants:
     cluster_crowding: float = 0.0673
     crowding_when_early: float = 0.556
     crowding_after_sorting: float = 0.67  # by a prepass, whose few large blocks hold some SMs
+    crowding_after_copy: float = 0.28  # by a prepass that aligns the tokens
+    crowding_when_unaligned: float = 0.17  # in clusters of over two, if each block's own copies of the tokens are slow
+    crowding_when_split: float = 0.07  # what TMA's slowness with them adds, since the SM's blocks share it
     straggling: float = 0.884  # the share of that extra work that runs after the others have left the memory idle
     overlapped_start: float = 0.244  # the share of a block's start that is left if it runs beside the previous kernel
     last_expert_block: float = 0.446  # the share of a block that ends alone, when the blocks differ in length
@@ -46,7 +49,9 @@ class Constants:
     gathering_per_element: float = 0.06
     sorting_in_block: float = 0.008  # for each element, when a block sorts its own tokens
     shifted_byte: float = 2  # the L2's time for a byte that cp.async brings from within a line, over one of TMA's
-    shifted_start: float = 400  # for the warps that multiply to start the first copies themselves
+    shifted_start: float = 700  # for the warps that multiply to start the first copies themselves
+    staged_start: float = 750  # and to gather or compute the first tokens
+    staged_latency: float = 2.2  # of a stager's loads of tokens, which queue behind the weights, over the memory's
     split_line: float = 0.95  # what it adds to TMA's time if every row begins within a line
     split_sector: float = 1.0  # and what more if every other row begins within a sector
     shifted_chains: float = 0.8  # the share of a lone warp's time that is left if four tiles use each shifted token
@@ -69,6 +74,9 @@ _SHARES = (
     "cluster_crowding",
     "crowding_when_early",
     "crowding_after_sorting",
+    "crowding_after_copy",
+    "crowding_when_unaligned",
+    "crowding_when_split",
     "early_sorting",
     "shifted_chains",
     "overlapped_start",

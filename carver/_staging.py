@@ -38,7 +38,7 @@ _Fact = TypeVar("_Fact", bound=Callable[..., Any])
 
 
 def once_a_series(fact: _Fact) -> _Fact:
-    """Remember what a function says of a problem and an instruction. The sizes of m and n must not matter to it."""
+    """Remember what a function says of a problem and an instruction. Of m and n, only m = 1 may matter to it."""
 
     @wraps(fact)
     def remembered(problem: Problem, row: Instruction, *others: Hashable) -> Any:
@@ -75,12 +75,20 @@ def staging_of(problem: Problem, row: Instruction, operand: str) -> str:
     staging = "computed" if row.accumulator == "tensor" and staging in ("packed", "mn_major", "runs") else staging
     staging = "computed" if row.llvm and staging == "packed" else staging
     staging = "rows" if staging == "runs" and side.runs_are_rows and row.feature == "gfx1250" else staging
+    if not is_weights and _is_one_row(problem, row) and not problem._prepass:
+        staging = "k_major"
     if problem._shifted_tokens and not is_weights and not shifting_obstacle(problem, row):
         staging = "shifted"
     if not is_weights and is_sorted(problem, row) and not sorting_obstacle(problem, row):
         staging = "sorted"
     gains = staging in BY_THREADS or row_alignment(problem, row, operand) < LINE
     return "prepared" if problem._prepass and not is_weights and (gains or is_sorted(problem, row)) else staging
+
+
+def _is_one_row(problem: Problem, row: Instruction) -> bool:
+    """Whether the tokens are a vector of any length, whose end NVIDIA's copies can fill up with zeros."""
+    is_plain = problem.a._ragged_rows and not problem.a.format
+    return is_plain and problem.m == problem.batch == 1 and row.bits == 16 and not row.llvm
 
 
 @once_a_series

@@ -94,8 +94,8 @@ class Problem:
 
     @cached_property
     def _derived(self) -> dict[Any, Any]:
-        """What planning has worked out about the problem, and would ask again for each hint. m and n play no part."""
-        return _derived_of(replace(self, m=self.m and 1, n=self.n and 1))
+        """What planning has worked out about the problem, and would ask again for each hint, at nearly any m and n."""
+        return _derived_of(replace(self, m=self.m and min(self.m, 2), n=self.n and 1))
 
     def _with_constants(self, constants: Iterable[str]) -> "Problem":
         """Mark an operand as constant if every buffer that it is made from is."""

@@ -94,6 +94,10 @@ def copy_by_threads(stream: Stream, shared: SharedMemory, place: Place, step: In
     (inside, source), destination = pieces.source(stream, place, step), shared.at(stream.address(slot, row, byte))
     if isinstance(source, Load):
         read = u32(size) if inside is True else tirx.Select(inside, u32(size), u32(0))
+        if stream.ends_early and stream.matrix:
+            first_byte = stream.origin(place, place.first_step + step)[1]
+            left = stream.matrix.columns * stream.matrix.element_bytes - first_byte - byte
+            read = u32(tirx.min(tirx.max(left, 0), size))
         # Unrolled further, the addresses would not fit in a stager's registers.
         with T.unroll(turns) if stream.matrix and turns <= _MOST_UNROLLED else T.serial(turns, unroll=4) as each:
             operands = substitute([destination, T.address_of(source), read], {turn: each})

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from tvm import tirx
 
 from carver._config import Config, TensorConfig
-from carver._rounding import ceil_div
+from carver._rounding import ceil_div, round_up
 from carver._stage import BAND, Tile
 from carver._staging import BY_THREADS, elements_at_once, loose_scales, staging_of
 from carver._tir import Expr, Load, cast, constant
@@ -38,6 +38,7 @@ class Stream:
     pieces_at_once: int = 8
     rows_first: bool = False
     starts_anywhere: bool = False  # a tile's first row is no multiple of its height, as an expert's is not
+    ends_early: bool = False  # the matrix ends within its last 16 bytes, and the others must not be read
     padded: bool = False  # the matrix has 4-bit elements, and TMA gives each a byte
     transposed: bool = False  # k runs down the rows
     constant: bool = False  # no kernel that is still running can be writing it
@@ -160,6 +161,10 @@ def operand(match: Match, row: Instruction, side: str, tile: Tile, layout: Layou
     if staging in (*BY_THREADS, "repacked"):
         at_once = max(1, elements_at_once(match.problem, row, side) * row.bits // (8 * size))
         return replace(stream, piece=computed, piece_bytes=size, pieces_at_once=at_once, rows_first=not along_k)
+    if view.matrix is None:  # The tokens are one row, of any length.
+        assert source.ragged is not None
+        row_alone = replace(source.ragged, pitch=round_up(source.ragged.columns, ALIGNMENT // 2))
+        return replace(stream, matrix=row_alone, ends_early=True)
     return replace(stream, matrix=view.matrix, padded=staging == "padded", transposed=staging == "mn_major")
 
 

@@ -37,6 +37,22 @@ def test_any_tile(check, changes, k):
     check(int4(70, k), hint=replace(BASE, **changes))
 
 
+@pytest.mark.parametrize("target", ["h100", "a100", "b200"])
+@pytest.mark.parametrize(("k", "margin"), [(1, 0), (7, 0), (1026, 0), (1028, 0), (1087, 0), (1027, 6)])
+def test_a_single_token_is_copied_as_it_lies(check, target, k, margin):
+    check(case := int4(1, k, margin=margin), target)
+    assert "A is copied as it lies" in carver.explain(case.func, target, constants=case.constants)
+
+
+@pytest.mark.parametrize("changes", [{}, {"shifted_tokens": False, "prepass": True}, {"shifted_tokens": False}])
+def test_a_single_token_takes_the_hints_of_several(check, changes):
+    check(int4(1, 2051), hint=replace(BASE, **changes))
+
+
+def test_a_single_token_in_each_matrix_of_a_batch(check):
+    check(batched((3,), (3,), 1, 24, 1027))
+
+
 def test_a_gpu_with_no_tma(check):
     check(int4(5, 1101), "a100", hint=FOR_AMPERE)
 

@@ -8,13 +8,14 @@ from carver._config import MOST_SORTED_SEGMENTS, Config, TensorConfig
 from carver._constants import Constants
 from carver._rounding import ceil_div
 from carver._stage import BAND, MOST_GATHERED_TOKENS, interleaves, is_small_layer, prepass_crowds, sorts_lightly
-from carver._staging import is_only_moved, is_sorted
+from carver._staging import BY_THREADS, is_only_moved, is_sorted
 from carver.formats import _type_bits
 from carver.hint import Hint
 from carver.intrinsics.catalogue import WARP, Instruction
 from carver.policy.steps import (
     SCHEDULERS,
     SHARED_BYTES_PER_CLOCK,
+    byte_cost,
     instructions_per_fragment,
     macs_per_clock,
     soft_maximum,
@@ -52,14 +53,7 @@ def estimate(config: Config | TensorConfig, count: int) -> Estimate:
     # A full wave shares each SM among `capacity` blocks, and the last one among what is left.
     # Spare room lets the next kernel's blocks in early, but they land unevenly.
     spare = hint.dependent_launch and capacity > last
-    crowding = (
-        c.crowding_when_early if blocks > target.sms else c.crowding if config.cluster == 1 else c.cluster_crowding
-    )
-    if prepass_crowds(problem, config.instruction, target, count):
-        crowding = 1  # They land all at once, and some SMs get two while the prepass's blocks hold others.
-    elif hint.prepass and is_sorted(problem, config.instruction) and not _is_sorted_lightly(config):
-        crowding = c.crowding_after_sorting
-    crowded = last + spare * crowding
+    crowded = last + (_crowding(config, count, blocks, c) if spare else 0)
     if problem.experts:
         loop = steps * _step_of_experts(config, tokens, blocks, c)
     else:
@@ -77,6 +71,7 @@ def estimate(config: Config | TensorConfig, count: int) -> Estimate:
         edges = c.block_start + sums * (waves * c.staging_per_sum + exposed * c.bulk_store_per_sum)
     edges += hint.multicast * c.pairing * (1 if hint.persistent else waves)
     edges += hint.shifted_tokens * waves * c.shifted_start
+    edges += (bool(config.head_start) and config.stagings["b"] in ("runs", "computed")) * waves * c.staged_start
     if config.cluster > 1:
         edges += waves * c.cluster_sum + load * stored * c.remote_per_sum
     if config.sorted_rows:  # It costs little if the block is ready, and has its weights, when the previous kernel ends.
@@ -104,6 +99,21 @@ def estimate(config: Config | TensorConfig, count: int) -> Estimate:
         parts["second kernel"] = c.launch_us + moved / (target.memory_gb_per_s * 1e3)
         us += parts["second kernel"]
     return _with_prepass(config, count, c, Estimate(us, parts, blocks, min(load, capacity)))
+
+
+def _crowding(config: Config, count: int, blocks: int, c: Constants) -> float:
+    """Return how much of one more block lands on the busiest SM, if that has room to spare."""
+    problem, row, target = config.problem, config.instruction, config.target
+    if prepass_crowds(problem, row, target, count):
+        return 1  # They land all at once, and some SMs get two while the prepass's blocks hold others.
+    usual = c.crowding_when_early if blocks > target.sms else c.crowding if config.cluster == 1 else c.cluster_crowding
+    if config.hint.prepass and is_sorted(problem, row):
+        return usual if _is_sorted_lightly(config) else c.crowding_after_sorting
+    if config.hint.prepass:
+        return max(usual, c.crowding_after_copy)
+    split = 1 - 1 / byte_cost(problem, row, "b", c)  # the share of the tokens' copying that aligned rows would save
+    is_slow = config.stagings["b"] in BY_THREADS or split > 0
+    return max(usual + c.crowding_when_split * split, c.crowding_when_unaligned * (is_slow and config.cluster > 2))
 
 
 def reread(problem: Problem, tokens: int, tile_m: int, c: Constants) -> float:

@@ -118,7 +118,8 @@ def step_clocks_on_nvidia(config: Config, tokens: int, c: Constants, fill: float
     if config.stagers and hint.shifted_tokens:
         filling = max(filling, staging * c.lone_warp_per_instruction / config.stagers)
     elif config.stagers:
-        work = max(1, loads) * c.memory_latency + staging * c.lone_warp_per_instruction
+        latency = c.memory_latency * (c.staged_latency if config.stagings["b"] in BY_THREADS else 1)
+        work = max(1, loads) * latency + staging * c.lone_warp_per_instruction
         steps = ceil_div(ceil_div(problem.k or 1, hint.block_k), config.blocks_k)
         by_stagers = max(0, steps - config.head_start) * work / min(config.stagers, hint.stages - 1)
         filling = max(filling, by_stagers / steps)
