@@ -8,14 +8,13 @@ from carver._config import MOST_SORTED_SEGMENTS, Config, TensorConfig
 from carver._constants import Constants
 from carver._rounding import ceil_div
 from carver._stage import BAND, MOST_GATHERED_TOKENS, interleaves, is_small_layer, prepass_crowds, sorts_lightly
-from carver._staging import BY_THREADS, is_only_moved, is_sorted
+from carver._staging import is_only_moved, is_sorted
 from carver.formats import _type_bits
 from carver.hint import Hint
 from carver.intrinsics.catalogue import WARP, Instruction
 from carver.policy.steps import (
     SCHEDULERS,
     SHARED_BYTES_PER_CLOCK,
-    byte_cost,
     instructions_per_fragment,
     macs_per_clock,
     soft_maximum,
@@ -53,7 +52,8 @@ def estimate(config: Config | TensorConfig, count: int) -> Estimate:
     # A full wave shares each SM among `capacity` blocks, and the last one among what is left.
     # Spare room lets the next kernel's blocks in early, but they land unevenly.
     spare = hint.dependent_launch and capacity > last
-    crowded = last + (_crowding(config, count, blocks, c) if spare else 0)
+    split = split_clocks(config, tokens, c)
+    crowded = last + (_crowding(config, count, blocks, split / max(busy.values()), c) if spare else 0)
     if problem.experts:
         loop = steps * _step_of_experts(config, tokens, blocks, c)
     else:
@@ -84,7 +84,7 @@ def estimate(config: Config | TensorConfig, count: int) -> Estimate:
     memory_us *= 1 + reread(problem, tokens, hint.block_m * twins_m, c)
     memory_us *= 1 + c.few_expert_tiles * min(1, target.sms / tiles) * bool(problem.experts)
     memory_us += c.l2_beside_memory * load * steps * busy["L2"] / per_us
-    memory_us += load * steps * split_clocks(config, tokens, c) / per_us  # The weights wait behind those tokens.
+    memory_us += load * steps * split / per_us  # The weights wait behind those tokens.
     memory_us += c.exposed_step * last * max(busy.values()) / per_us
     launch_us = c.dependent_launch_us if hint.dependent_launch else c.launch_us
     us = (
@@ -101,19 +101,21 @@ def estimate(config: Config | TensorConfig, count: int) -> Estimate:
     return _with_prepass(config, count, c, Estimate(us, parts, blocks, min(load, capacity)))
 
 
-def _crowding(config: Config, count: int, blocks: int, c: Constants) -> float:
-    """Return how much of one more block lands on the busiest SM, if that has room to spare."""
+def _crowding(config: Config, count: int, blocks: int, split: float, c: Constants) -> float:
+    """Return how much of one more block lands on the busiest SM, if that has room to spare.
+
+    `split` is the share of a step that goes on tokens whose rows begin no line.
+    """
     problem, row, target = config.problem, config.instruction, config.target
     if prepass_crowds(problem, row, target, count):
         return 1  # They land all at once, and some SMs get two while the prepass's blocks hold others.
     usual = c.crowding_when_early if blocks > target.sms else c.crowding if config.cluster == 1 else c.cluster_crowding
+    usual = max(usual, c.crowding_in_threes * (config.cluster == 3))
     if config.hint.prepass and is_sorted(problem, row):
         return usual if _is_sorted_lightly(config) else c.crowding_after_sorting
     if config.hint.prepass:
         return max(usual, c.crowding_after_copy)
-    split = 1 - 1 / byte_cost(problem, row, "b", c)  # the share of the tokens' copying that aligned rows would save
-    is_slow = config.stagings["b"] in BY_THREADS or split > 0
-    return max(usual + c.crowding_when_split * split, c.crowding_when_unaligned * (is_slow and config.cluster > 2))
+    return usual + c.crowding_when_split * split
 
 
 def reread(problem: Problem, tokens: int, tile_m: int, c: Constants) -> float:
