@@ -14,6 +14,7 @@ from carver._staging import (
     reads_halves_by_lane,
     software_scales,
     staging_of,
+    with_tokens_first,
 )
 from carver.intrinsics.catalogue import WARP, Instruction
 from carver.problem import Problem
@@ -113,9 +114,9 @@ def sorted_bytes(problem: Problem, row: Instruction, block_k: int, blocks_k: int
 
 def prepass_crowds(problem: Problem, row: Instruction, target: Target, count: int) -> bool:
     """Whether there is a prepass with more blocks than the GPU has SMs, or with blocks that hold many threads."""
-    m, _, k = problem._extents(count)
     if not problem._prepass:
         return False
+    m, _, k = with_tokens_first(problem, row)._extents(count)
     return m > MOST_GATHERED_TOKENS if is_sorted(problem, row) else m * k > _PREPASS_ELEMENTS * target.sms
 
 

@@ -63,7 +63,9 @@ def is_float32(problem: Problem) -> bool:
 
 @once_a_series
 def staging_of(problem: Problem, row: Instruction, operand: str) -> str:
-    side, is_weights = operand_of(problem, operand), operand == "a"
+    side, is_weights, tokens = operand_of(problem, operand), operand == "a", tokens_place(problem, row)
+    if not is_weights and tokens == "a":
+        return "rearranged"
     repacks = is_weights and side.constant and all((problem.batch, problem.n, problem.k))
     repacks = repacks and bool(row.llvm or not row.scaling)  # NVIDIA's scaled instructions have their own repack.
     if side.format and side.format.indexed:  # Sorting k would break up the groups of other scales.
@@ -82,7 +84,27 @@ def staging_of(problem: Problem, row: Instruction, operand: str) -> str:
     if not is_weights and is_sorted(problem, row) and not sorting_obstacle(problem, row):
         staging = "sorted"
     gains = staging in BY_THREADS or row_alignment(problem, row, operand) < LINE
-    return "prepared" if problem._prepass and not is_weights and (gains or is_sorted(problem, row)) else staging
+    return "prepared" if problem._prepass and operand == tokens and (gains or is_sorted(problem, row)) else staging
+
+
+@once_a_series
+def tokens_place(problem: Problem, row: Instruction) -> str:
+    """Return the instruction's operand that a prepass would write, while a repack serves the other.
+
+    That is "b", but a scale for each token and group costs less on "a". Rows are the same repack on either side.
+    """
+    is_symmetric = row.bits == 8 and row.a_dtype == row.b_dtype and row.accumulator == "registers" and not row.llvm
+    gains = is_symmetric and problem.a.constant and not problem.b.constant and "a" in software_scales(problem, row)
+    return "a" if gains and staging_of(problem._transposed(), row, "a") == "rearranged" else "b"
+
+
+def with_tokens_first(problem: Problem, row: Instruction) -> Problem:
+    """Return the problem whose A a prepass would write."""
+    return problem._transposed() if tokens_place(problem, row) == "a" else problem
+
+
+def is_repacked(problem: Problem, row: Instruction) -> bool:
+    return staging_of(with_tokens_first(problem, row), row, "a") in REPACKS
 
 
 def _is_one_row(problem: Problem, row: Instruction) -> bool:
@@ -110,12 +132,11 @@ def _pitch_in_place(problem: Problem, row: Instruction, operand: str) -> int:
 def _gains_from_lines(problem: Problem, row: Instruction) -> bool:
     """Whether weights that could be read in place are better repacked, so that each row begins a line.
 
-    Users store the result, so this is a rule. Rows that are aligned to half a line gained 5% on an H100. A repack also
-    fixes which operand is the instruction's first, and scaled tokens lose more by that than aligned sectors cost.
+    Users store the result, so this is a rule. Rows that are aligned to half a line gained only 5% on an H100.
     """
     if min(_pitch_in_place(problem, row, "a"), (problem.k or 0) * row.bits // 8) < SHORTEST_ROW_IN_LINES:
         return False
-    return row_alignment(problem, row, "a") < (SECTOR if "b" in software_scales(problem, row) else LINE // 2)
+    return row_alignment(problem, row, "a") < LINE // 2
 
 
 def is_sorted(problem: Problem, row: Instruction) -> bool:
@@ -127,6 +148,7 @@ def is_sorted(problem: Problem, row: Instruction) -> bool:
 @once_a_series
 def prepass_obstacle(problem: Problem, row: Instruction) -> str | None:
     """Return why the tokens are not to be written to a workspace, or None if they may be."""
+    problem = with_tokens_first(problem, row)
     tokens, weights = problem.a, problem.b
     if is_sorted(problem, row):
         return None
@@ -267,7 +289,8 @@ def copied_scales_obstacle(problem: Problem, row: Instruction) -> str | None:
 
 def can_share_weights(problem: Problem, row: Instruction) -> bool:
     """Whether wgmma can read the weights where TMA has put them."""
-    return row.family == "wgmma" and row.bits <= 16 and staging_of(problem, row, "a") in ("k_major", "rearranged")
+    is_copied = staging_of(problem, row, "a") in ("k_major", "rearranged", "prepared")
+    return row.family == "wgmma" and row.bits <= 16 and is_copied
 
 
 @once_a_series

@@ -7,7 +7,7 @@ from tvm import tirx
 
 from carver._config import SCALAR, Config, TensorConfig, config_of
 from carver._stage import MOST_GATHERED_TOKENS
-from carver._staging import REPACKS
+from carver._staging import is_repacked, tokens_place
 from carver._tir import Buffer, Var, uses
 from carver.analysis.layout import ALIGNMENT, Matrix
 from carver.analysis.match import Match
@@ -89,14 +89,18 @@ def _repack(match: Match, hints: Sequence[Hint], target: Target) -> repack.Repac
     if hints[0].instruction == SCALAR:
         return None
     configs = [config_of(match.problem, hint, target) for hint in hints]
-    for hint, config in zip(hints, configs, strict=True):  # Tuned hints may also read the same weights in place.
-        if (staging := config.stagings["a"]) in REPACKS:
-            plan = repack.plan if staging == "repacked" else repack.plan_rows
-            return plan(match.transposed() if hint.transposed else match, config.instruction)
-    match = match.transposed() if hints[0].transposed else match
+    first, row = configs[0], configs[0].instruction
+    match = match.transposed() if _is_turned(hints[0], first) else match
+    if is_repacked(first.problem, row):
+        return (repack.plan if first.stagings["a"] == "repacked" else repack.plan_rows)(match, row)
     scalings = {c.instruction.scaling for c in configs if isinstance(c, TensorConfig) and c.repacks_scales}
     scaling = scalings.pop() if len(scalings) == 1 else None
     return None if scaling is None else repack.plan_scales(match, scaling)
+
+
+def _is_turned(hint: Hint, config: Config | TensorConfig) -> bool:
+    """Whether a repack is for the user's A, and a prepass for their B."""
+    return hint.transposed != (tokens_place(config.problem, config.instruction) == "a")
 
 
 def _emit_kernel(
@@ -111,11 +115,12 @@ def _emit_kernel(
         space = workspaces["interleaved", len(workspaces)] = interleaving.workspace(match, config, limit)
         interleaving.emit_kernel(match, config, space, plan.sorting)
     elif hint.prepass:
-        space = workspaces.setdefault((hint.transposed, row.bits), prepass.workspace(match, row))
-        order, tokens, dependent = plan.sorting if plan else None, match.m.size or limit, hint.dependent_launch
+        own = match.transposed() if tokens_place(config.problem, row) == "a" else match
+        space = workspaces.setdefault((_is_turned(hint, config), row.bits), prepass.workspace(own, row))
+        order, tokens, dependent = plan.sorting if plan else None, own.m.size or limit, hint.dependent_launch
         if not order:
             shares = not isinstance(config, TensorConfig) and config.blocks_per_sm > 1
-            prepass.emit_kernel(match, row, space, tokens, dependent_launch=dependent, shares_sms=shares)
+            prepass.emit_kernel(own, row, space, tokens, dependent_launch=dependent, shares_sms=shares)
         elif tokens and tokens <= MOST_GATHERED_TOKENS:
             sms = target.sms // tokens
             sorting_prepass.emit_gathering_kernel(match, row, space, order, sms, dependent_launch=dependent)

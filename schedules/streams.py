@@ -102,15 +102,15 @@ class Streams:
 
     def __init__(self, match: Match, config: Config, repack: Repack | None, workspace: Matrix | None) -> None:
         row, layout, self.repack = config.instruction, Layout(config.hint.stages), repack
-        self.tokens = operand(match, row, "b", config.token_tile, layout, workspace)
+        rows = repack.matrices[0] if repack else None
+        copies = {side: workspace if staging == "prepared" else rows for side, staging in config.stagings.items()}
+        self.tokens = operand(match, row, "b", config.token_tile, layout, copies["b"])
         if config.interleaved:
             self.tokens = _interleaved(match, config, self.tokens)
         if config.stagings["a"] == "repacked":
             self.weights = repacked(match, config, config.weight_tiles, repack, layout)
         else:
-            self.weights = [
-                operand(match, row, "a", config.weight_tiles[0], layout, repack.matrices[0] if repack else None)
-            ]
+            self.weights = [operand(match, row, "a", config.weight_tiles[0], layout, copies["a"])]
         if config.multicast == "b":
             self.tokens = replace(self.tokens, sharers=2)
         if config.multicast == "a":

@@ -52,10 +52,9 @@ def test_each_row_begins_a_line(check, target, case, shape):
         ("h100", lambda: dense("float16", 520, margin=56)),
         ("h100", lambda: dense("float16", 512, n=576, transposed=True)),
         ("h100", lambda: dense("float16", 8, n=520, transposed=True)),
-        ("h100", lambda: FORMS["fp8 block-scaled"](9, 24, 1056)),
         ("mi300x", lambda: dense("float16", 520)),
     ],
-    ids=["short", "half lines", "lines with gaps", "lines along n", "short k", "scaled tokens", "AMD"],
+    ids=["short", "half lines", "lines with gaps", "lines along n", "short k", "AMD"],
 )
 def test_others_are_read_in_place(target, case):
     assert not repacked_shapes(carver.compile(case().func, target, constants=case().constants))
@@ -65,15 +64,38 @@ def test_weights_that_are_no_constants_are_read_in_place(check):
     assert not repacked_shapes(check(dense("float16", 520), repack=False))
 
 
-def test_tuned_hints_may_read_them_both_ways():
-    few, many = (FORMS["fp8 block-scaled"](Symbolic(m), 24, 1040) for m in (5, 40))
-    found, row = match(few.func).with_constants(few.constants), _api.resolve_target("h100")
-    hints = carver.hints(few.func, "h100", top=200)
-    in_place, repacked = (next(hint for hint in hints if hint.transposed == way) for way in (True, False))
-    kernel = _api.build(found, [(16, in_place), (None, repacked)], row, tuple(few.constants))
-    for case in (few, many):
-        kernel.emulate(*case.inputs, out := case.poisoned())
-        case.check(out)
+def first_hints(case):
+    """Return the best for each choice of `transposed` and `prepass`."""
+    hints = carver.hints(case.func, "h100", constants=case.constants, top=2000)
+    return {(hint.transposed, hint.prepass): hint for hint in reversed(hints)}
+
+
+@pytest.mark.parametrize("prepass", [False, True])
+@pytest.mark.parametrize(
+    ("form", "k"), [("fp8 block-scaled", 1040), ("fp8 block-scaled", 1027), ("A-group fp8 CRR", 384)]
+)
+def test_scaled_tokens_may_take_either_place(check, form, k, prepass):
+    case = FORMS[form](70, 40, k)
+    kernels = [check(case, hint=first_hints(case)[transposed, prepass]) for transposed in (False, True)]
+    assert repacked_shapes(kernels[0]) == repacked_shapes(kernels[1]) == [(40, -(-k // 128) * 32)]
+
+
+def test_one_function_may_have_them_in_both_places():
+    few, many = (FORMS["fp8 block-scaled"](Symbolic(m), 24, 1040) for m in (5, 140))
+    found, hints = match(few.func).with_constants(few.constants), first_hints(few)
+    for first in (False, True):
+        dispatch = [(16, hints[first, True]), (None, hints[not first, True])]
+        kernel = _api.build(found, dispatch, _api.resolve_target("h100"), tuple(few.constants))
+        assert len(kernel._signature.workspaces) == 1
+        for case in (few, many):
+            kernel.emulate(*case.inputs, out := case.poisoned())
+            case.check(out)
+
+
+def test_many_scaled_tokens_take_the_first_place():
+    """On an H100 the other way is a quarter slower."""
+    case = FORMS["fp8 block-scaled"](2048, 4096, 4112)
+    assert carver.hints(case.func, "h100", constants=case.constants, top=1)[0].transposed
 
 
 def graph_of(case):

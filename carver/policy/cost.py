@@ -8,13 +8,14 @@ from carver._config import MOST_SORTED_SEGMENTS, Config, TensorConfig
 from carver._constants import Constants
 from carver._rounding import ceil_div
 from carver._stage import BAND, MOST_GATHERED_TOKENS, interleaves, is_small_layer, prepass_crowds, sorts_lightly
-from carver._staging import is_only_moved, is_sorted
+from carver._staging import is_only_moved, is_sorted, with_tokens_first
 from carver.formats import _type_bits
 from carver.hint import Hint
 from carver.intrinsics.catalogue import WARP, Instruction
 from carver.policy.steps import (
     SCHEDULERS,
     SHARED_BYTES_PER_CLOCK,
+    gathers_tokens,
     instructions_per_fragment,
     macs_per_clock,
     soft_maximum,
@@ -71,7 +72,7 @@ def estimate(config: Config | TensorConfig, count: int) -> Estimate:
         edges = c.block_start + sums * (waves * c.staging_per_sum + exposed * c.bulk_store_per_sum)
     edges += hint.multicast * c.pairing * (1 if hint.persistent else waves)
     edges += hint.shifted_tokens * waves * c.shifted_start
-    edges += (bool(config.head_start) and config.stagings["b"] in ("runs", "computed")) * waves * c.staged_start
+    edges += (bool(config.head_start) and gathers_tokens(config)) * waves * c.staged_start
     if config.cluster > 1:
         edges += waves * c.cluster_sum + load * stored * c.remote_per_sum
     if config.sorted_rows:  # It costs little if the block is ready, and has its weights, when the previous kernel ends.
@@ -168,6 +169,7 @@ def _with_prepass(config: Config | TensorConfig, count: int, c: Constants, main:
 
 def prepass_us(problem: Problem, row: Instruction, target: Target, count: int, c: Constants) -> float:
     """Return the time of a kernel that reads and writes the tokens once, with the whole GPU, less its launch."""
+    problem = with_tokens_first(problem, row)
     m, _, k = problem._extents(count)
     elements, per_us = (problem.batch or 1) * m * k, target.clock_ghz * 1e3
     memory_us = elements * (_stored_bits(problem.a) + row.bits) / 8 / (target.memory_gb_per_s * 1e3)

@@ -19,9 +19,9 @@ from carver._stage import (
 from carver._staging import (
     BY_THREADS,
     DECODED,
-    REPACKS,
     can_share_weights,
     copied_scales_obstacle,
+    is_repacked,
     is_sorted,
     late_scales_obstacle,
     operand_of,
@@ -31,6 +31,7 @@ from carver._staging import (
     software_scales,
     staged_scales,
     staging_of,
+    tokens_place,
 )
 from carver._violations import instruction_violations
 from carver.hint import Hint
@@ -87,7 +88,7 @@ def preferred_series(problem: Problem, target: Target) -> list[list[Instruction]
         series = [rows for rows in series if rows[0].scaling]  # They were made for this format.
     if series and series[0][0].bits == 64:  # One read of 16 bytes a lane is 8 of k.
         return [max((rows for rows in series if rows[0].k <= 8), key=lambda rows: rows[0].m * rows[0].k)]
-    if not any(staging_of(problem, rows[0], "a") in REPACKS for rows in series):
+    if not any(is_repacked(problem, rows[0]) for rows in series):
         return series
 
     # All of a function's kernels share one repack, which users store. So a rule chooses its kind, not the model.
@@ -133,9 +134,12 @@ def _orientations(problem: Problem, target: Target) -> list[Problem]:
     if problem.experts or not (series := preferred_series(problem, target)):
         return [problem]
     both = [problem, problem._transposed()]
+    for one, other in (both, both[::-1]):
+        if "a" in (places := {tokens_place(one, row) for row, *_ in preferred_series(one, target)}):
+            return both if places == {"a"} else [other]  # Every kernel must have the other's repack.
     # What is repacked, be it only the scales that an instruction reads, is stored by users. So the model has no say.
     repacks = any(rows[0].scaling for rows in series) or any(
-        staging_of(one, row, "a") in REPACKS for one in both for row, *_ in preferred_series(one, target)
+        is_repacked(one, row) for one in both for row, *_ in preferred_series(one, target)
     )
     # A scale for each row costs less on the weights' side, where a thread has two rows. An operand that no copy can
     # bring may cost less on the tokens', where a prepass can write it once.

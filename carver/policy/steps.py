@@ -16,6 +16,7 @@ from carver._staging import (
     row_alignment,
     run_bytes,
     staging_of,
+    tokens_place,
 )
 from carver.formats import FP4
 from carver.intrinsics.catalogue import LINE, WARP, Instruction
@@ -118,7 +119,7 @@ def step_clocks_on_nvidia(config: Config, tokens: int, c: Constants, fill: float
     if config.stagers and hint.shifted_tokens:
         filling = max(filling, staging * c.lone_warp_per_instruction / config.stagers)
     elif config.stagers:
-        latency = c.memory_latency * (c.staged_latency if config.stagings["b"] in BY_THREADS else 1)
+        latency = c.memory_latency * (c.staged_latency if gathers_tokens(config) else 1)
         work = max(1, loads) * latency + staging * c.lone_warp_per_instruction
         steps = ceil_div(ceil_div(problem.k or 1, hint.block_k), config.blocks_k)
         by_stagers = max(0, steps - config.head_start) * work / min(config.stagers, hint.stages - 1)
@@ -127,6 +128,11 @@ def step_clocks_on_nvidia(config: Config, tokens: int, c: Constants, fill: float
     else:
         alone += ceil(loads / warps) * c.memory_latency
     return busy, soft_maximum(c.sharpness, alone + c.barrier_latency, filling)
+
+
+def gathers_tokens(config: Config) -> bool:
+    """Whether threads bring the tokens in short runs, or compute them."""
+    return config.stagings[tokens_place(config.problem, config.instruction)] in ("runs", "computed")
 
 
 def byte_cost(problem: Problem, row: Instruction, operand: str, c: Constants) -> float:
