@@ -75,13 +75,13 @@ def first_hints(case):
     ("form", "k"), [("fp8 block-scaled", 1040), ("fp8 block-scaled", 1027), ("A-group fp8 CRR", 384)]
 )
 def test_scaled_tokens_may_take_either_place(check, form, k, prepass):
-    case = FORMS[form](70, 40, k)
+    case = FORMS[form](130, 104, k)
     kernels = [check(case, hint=first_hints(case)[transposed, prepass]) for transposed in (False, True)]
-    assert repacked_shapes(kernels[0]) == repacked_shapes(kernels[1]) == [(40, -(-k // 128) * 32)]
+    assert repacked_shapes(kernels[0]) == repacked_shapes(kernels[1]) == [(104, -(-k // 128) * 32)]
 
 
 def test_one_function_may_have_them_in_both_places():
-    few, many = (FORMS["fp8 block-scaled"](Symbolic(m), 24, 1040) for m in (5, 140))
+    few, many = (FORMS["fp8 block-scaled"](Symbolic(m), 104, 1040) for m in (5, 140))
     found, hints = match(few.func).with_constants(few.constants), first_hints(few)
     for first in (False, True):
         dispatch = [(16, hints[first, True]), (None, hints[not first, True])]

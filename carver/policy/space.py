@@ -165,7 +165,7 @@ def shapes(problem: Problem, target: Target, count: int, workspace: bool) -> Ite
         if is_sorted(problem, rows[0]) and not (problem._prepass or sorts):
             continue
         computes = "computed" in (staging_of(problem, rows[0], operand) for operand in "ab")
-        promoted = promotes(problem, rows[0])
+        promoted, is_turned = promotes(problem, rows[0]), tokens_place(problem, rows[0]) == "a"
         one_per_tile = len(rows) > 1  # The instruction itself spans the tokens.
         rivalled = any(len(other) > 1 and other[0].bits == rows[0].bits for other in series)
         # Past a few tokens it is bound by the tensor cores, at 60% of the other's rate. With fp8 it is always slower.
@@ -190,6 +190,9 @@ def shapes(problem: Problem, target: Target, count: int, workspace: bool) -> Ite
                 sums += promoted * sums // tiles_n * 3 // 4  # the partial sums, which save some other registers
                 if sums > 176 or (teams_m > 1 and block_m % 64) or (tiles_n > 2 and block_m < 32 and not shifts):
                     continue
+                # On an H100 large tiles gain 15% with the scaled tokens first, and smaller ones lose as much.
+                if is_turned and not _fills(row, block_m, block_n):
+                    continue
                 tiles = along_m * ceil_div(n, block_n)
                 if teams_k > 1 and tiles > 2 * target.sms:
                     continue
@@ -201,6 +204,11 @@ def shapes(problem: Problem, target: Target, count: int, workspace: bool) -> Ite
                     Shape(row, block_m, block_n, consumers, teams_m, teams_k, pipeline),
                     [parts for parts in (1, 2, 3, 4, 6, 8) if parts == 1 or parts <= most],
                 )
+
+
+def _fills(row: Instruction, block_m: int, block_n: int) -> bool:
+    """Whether a tile is large enough to keep an asynchronous instruction busy."""
+    return row.asynchronous and block_m * block_n >= _FEWEST_SUMS_TO_FILL
 
 
 def token_tiles(problem: Problem, tokens: int, widths: Sequence[int]) -> list[int]:
@@ -224,7 +232,7 @@ def rings(problem: Problem, target: Target, count: int, shape: Shape) -> Iterato
     blocks = tiles_along_m(problem, m, block_m) * ceil_div(n, block_n) * cluster
     # Fragments to load, or a warp that stages scales, would leave the tensor cores idle at each promotion. A small tile
     # waits for the memory instead, and there two more descriptors would only cost the host time.
-    is_dense = row.asynchronous and block_m * block_n >= _FEWEST_SUMS_TO_FILL and promotes(problem, row)
+    is_dense = _fills(row, block_m, block_n) and promotes(problem, row)
     if is_dense and not copied_scales_obstacle(problem, row):
         problem = _changed(problem, _copied_scales=True)
     staged = staged_scales(problem, row) or any(staging_of(problem, row, operand) in BY_THREADS for operand in "ab")

@@ -140,6 +140,25 @@ def test_one_warpgroup_may_hold_two_tiles_of_weights_and_a_block_three_warpgroup
     )
 
 
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(16, 4096, 14336), (16, 14336, 4096), (128, 4096, 4096), (1024, 4096, 4096)], ids=str
+)
+@pytest.mark.parametrize("form", ["fp16", "w4", "w4 zeros", "w8", "fp8 blocks"])
+def test_every_launch_is_exact(form, m, n, k):
+    """A slot that is refilled before its last loads are over spoils only some launches."""
+    torch.manual_seed(0)
+    a, b, _ = FORMS[form]
+    kernel = carver.tilelang.compile(problem(form, m, n, k), "auto")
+    tokens, a_scales, _ = elements(a, m, k)
+    weights, b_scales, _ = codes_of(b, n, k) if b.format else elements(b, n, k)
+    first, wrong = kernel(tokens, weights, *a_scales, *b_scales), 0
+    flush = torch.zeros(1 << 27, dtype=torch.uint8, device="cuda")
+    for _ in range(500):
+        flush.zero_()  # The loads then miss the L2, and wait longest.
+        wrong += (kernel(tokens, weights, *a_scales, *b_scales) != first).any()
+    assert wrong == 0
+
+
 def test_the_tutorial_runs(capsys):
     TUTORIAL["run"]()
     assert capsys.readouterr().out.count(": exact") == 3
