@@ -34,9 +34,9 @@ class Constants:
     cluster_crowding: float = 0.0673
     crowding_when_early: float = 0.556
     crowding_after_sorting: float = 0.67  # by a prepass, whose few large blocks hold some SMs
-    crowding_after_copy: float = 0.28  # by a prepass that aligns the tokens
+    crowding_after_copy: float = 0.12  # what a prepass that aligns the tokens adds to those
     crowding_in_threes: float = 0.25  # in clusters of three, which land less evenly than those of an even size
-    crowding_when_split: float = 0.1  # and more, if TMA spends the whole step on tokens that begin no line
+    crowding_when_split: float = 0.1  # and what it adds if TMA spends the whole step on rows that begin no line
     straggling: float = 0.884  # the share of that extra work that runs after the others have left the memory idle
     overlapped_start: float = 0.244  # the share of a block's start that is left if it runs beside the previous kernel
     last_expert_block: float = 0.446  # the share of a block that ends alone, when the blocks differ in length

@@ -115,7 +115,7 @@ def _crowding(config: Config, count: int, blocks: int, split: float, c: Constant
     if config.hint.prepass and is_sorted(problem, row):
         return usual if _is_sorted_lightly(config) else c.crowding_after_sorting
     if config.hint.prepass:
-        return max(usual, c.crowding_after_copy)
+        return usual + c.crowding_after_copy
     return usual + c.crowding_when_split * split
 
 
