@@ -51,7 +51,7 @@ class Constants:
     shifted_byte: float = 2  # the L2's time for a byte that cp.async brings from within a line, over one of TMA's
     shifted_start: float = 700  # for the warps that multiply to start the first copies themselves
     staged_start: float = 750  # and to gather or compute the first tokens
-    staged_latency: float = 2.2  # of a stager's loads of tokens, which queue behind the weights, over the memory's
+    staged_latency: float = 2.2  # of such loads of tokens, which queue behind the weights, over the memory's
     split_line: float = 0.95  # what it adds to TMA's time if every row begins within a line
     split_sector: float = 1.0  # and what more if every other row begins within a sector
     shifted_chains: float = 0.8  # the share of a lone warp's time that is left if four tiles use each shifted token

@@ -17,6 +17,7 @@ from carver.errors import Unavailable
 _REMEDY = "name a target such as 'h100' to plan or compile without one, and check results with kernel.emulate"
 _MAJOR, _MINOR, _SMS = 75, 76, 16  # CUdevice_attribute
 _DLPACK_CUDA, _DLPACK_UINT = 2, 1
+_RELAXED_CAPTURE = 2  # CUstreamCaptureMode
 
 
 class Device(NamedTuple):
@@ -70,6 +71,16 @@ def current(index: int) -> Iterator[None]:
 @cache
 def _primary_context(index: int) -> c_void_p:
     return make("cuDevicePrimaryCtxRetain", make("cuDeviceGet", index, kind=c_int))
+
+
+@contextmanager
+def beside_captures() -> Iterator[None]:
+    """Let this thread free memory while a graph is being captured, which is otherwise an error."""
+    call("cuThreadExchangeStreamCaptureMode", byref(mode := c_int(_RELAXED_CAPTURE)))
+    try:
+        yield
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", byref(mode))
 
 
 def synchronise(index: int, stream: int) -> None:

@@ -127,7 +127,10 @@ class Kernel:
         bound = {var: value for var, value in bound.items() if var in needed}
         kept = {p: _arguments.device_view(p.name, bound[p.var]) for p in self._constants if p.var in bound}
         remaining = [parameter for parameter in self._parameters if parameter not in self._constants]
-        return self._caller(remaining, bound, kept, str(device) if constants else None)
+        run = self._caller(remaining, bound, kept, str(device) if constants else None)
+        if self._signature.repacked and self._target.kind == "cuda":
+            weakref.finalize(run, _release, bound).atexit = False
+        return run
 
     def emulate(self, *arguments: Any) -> None:
         """Run the lowered device code on the CPU, on NumPy arrays, whatever the target."""
@@ -156,12 +159,12 @@ class Kernel:
         self, remaining: Sequence[Parameter], bound: dict[Var, Any], kept: dict[Parameter, View], place: str | None
     ) -> Callable[..., None]:
         """Return a function of the remaining parameters, which checks in full only the first call of each kind."""
-        known, fixed = KnownCalls(remaining, kept, self._outputs, self._signature.alignment), tuple(bound.values())
+        known, fixed = KnownCalls(remaining, kept, self._outputs, self._signature.alignment), bound.values()
         given = [*(parameter.var for parameter in remaining), *bound]
 
         def run(*arguments: Any) -> None:
             if (launch := known.find(arguments)) is not None:
-                return launch(arguments + fixed)
+                return launch((*arguments, *fixed))
             values, device, variant = self._check(remaining, arguments, kept, place)
             variant._launch(values := bound | values, device)
             known.add(arguments, variant._launcher(given, values, device))
@@ -297,6 +300,12 @@ def _scratch(like: Any, device: tvm_ffi.Device, shapes: Sequence[tuple[int, ...]
     else:
         with _device.scratch(device.index, _stream_of(like), shapes) as capsules:
             yield [tvm_ffi.from_dlpack(capsule) for capsule in capsules]
+
+
+def _release(bound: dict[Var, Any]) -> None:
+    """Python may collect a bound function within a graph's capture, and TVM aborts if it cannot free an array."""
+    with _device.beside_captures():
+        bound.clear()
 
 
 def _synchronise(device: tvm_ffi.Device, stream: int) -> None:

@@ -8,6 +8,7 @@ from ctypes import c_void_p
 import forms
 import pytest
 from conftest import to_numpy, to_torch
+from workloads import FORMS
 
 import carver
 from carver import _measure
@@ -54,12 +55,33 @@ def test_a_kernel_that_is_collected_within_a_capture():
     tensors = [to_torch(array) for array in (*CASE.inputs, CASE.poisoned())]
     dropped(*tensors)
     tensors[-1].fill_(torch.nan)
+    gc.collect()  # what other tests have left
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         del dropped
         gc.collect()
         kept(*tensors)
     graph.replay()
     CASE.check(to_numpy(tensors[-1]))
+
+
+@pytest.mark.gpu
+def test_a_bound_function_that_is_collected_within_a_capture():
+    import torch
+
+    case = FORMS["AWQ"](16, 64, 256)
+    kernel = carver.compile(case.func, "auto", constants=case.constants)
+    tokens, *weights, out = (to_torch(array) for array in (*case.inputs, case.poisoned()))
+    kept, dropped = kernel.bind(*weights), kernel.bind(*weights)
+    for run in (kept, dropped, dropped):
+        run(tokens, out)
+    out.fill_(torch.nan)
+    gc.collect()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        del dropped, run
+        gc.collect()
+        kept(tokens, out)
+    graph.replay()
+    case.check(to_numpy(out))
 
 
 @pytest.mark.parametrize(

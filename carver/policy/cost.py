@@ -72,7 +72,7 @@ def estimate(config: Config | TensorConfig, count: int) -> Estimate:
         edges = c.block_start + sums * (waves * c.staging_per_sum + exposed * c.bulk_store_per_sum)
     edges += hint.multicast * c.pairing * (1 if hint.persistent else waves)
     edges += hint.shifted_tokens * waves * c.shifted_start
-    edges += (bool(config.head_start) and gathers_tokens(config)) * waves * c.staged_start
+    edges += (gathers_tokens(config) and not config.instruction.llvm) * waves * c.staged_start
     if config.cluster > 1:
         edges += waves * c.cluster_sum + load * stored * c.remote_per_sum
     if config.sorted_rows:  # It costs little if the block is ready, and has its weights, when the previous kernel ends.
@@ -111,7 +111,8 @@ def _crowding(config: Config, count: int, blocks: int, split: float, c: Constant
     if prepass_crowds(problem, row, target, count):
         return 1  # They land all at once, and some SMs get two while the prepass's blocks hold others.
     usual = c.crowding_when_early if blocks > target.sms else c.crowding if config.cluster == 1 else c.cluster_crowding
-    usual = max(usual, c.crowding_in_threes * (config.cluster == 3))
+    if config.cluster == 3 and (split or not set(config.stagings.values()) <= {"k_major", "rearranged"}):
+        usual = max(usual, c.crowding_in_threes)  # Plain aligned operands leave an SM time for a second block.
     if config.hint.prepass and is_sorted(problem, row):
         return usual if _is_sorted_lightly(config) else c.crowding_after_sorting
     if config.hint.prepass:

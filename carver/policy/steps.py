@@ -116,17 +116,17 @@ def step_clocks_on_nvidia(config: Config, tokens: int, c: Constants, fill: float
     if row.asynchronous and not config.promotes and config.stagings["a"] not in DECODED:  # Such slots are the largest.
         refill = max(refill, c.slot_transfer * staged / target.l2_bytes_per_clock)
     filling = refill / (hint.stages - 1 - 0.5 * row.asynchronous)
+    latency = c.memory_latency * (c.staged_latency if gathers_tokens(config) else 1)
     if config.stagers and hint.shifted_tokens:
         filling = max(filling, staging * c.lone_warp_per_instruction / config.stagers)
     elif config.stagers:
-        latency = c.memory_latency * (c.staged_latency if gathers_tokens(config) else 1)
         work = max(1, loads) * latency + staging * c.lone_warp_per_instruction
         steps = ceil_div(ceil_div(problem.k or 1, hint.block_k), config.blocks_k)
         by_stagers = max(0, steps - config.head_start) * work / min(config.stagers, hint.stages - 1)
         filling = max(filling, by_stagers / steps)
         alone += work / (warps // config.head_start) / steps if config.head_start else 0
     else:
-        alone += ceil(loads / warps) * c.memory_latency
+        alone += ceil(loads / warps) * latency
     return busy, soft_maximum(c.sharpness, alone + c.barrier_latency, filling)
 
 
