@@ -129,10 +129,10 @@ class Example:
         )
         layout: Literal["k_major", "scattered"] = "k_major" if run == 16 else "scattered"
         plain = Operand(dtype=dtype, narrow=narrow, layout=layout, runs_are_rows=in_runs, buffers=buffers)
+        plain = replace(plain, _ragged_rows=run != 16 and (dtype in HALVES or is_narrow))
         if half_fits and dtype != half:
             format = Format(bits=8, decoder=_decoder(side), group_values=0)
             return replace(plain, dtype=half, format=format, layout="k_major" if run == 16 else "computed")
-        plain = replace(plain, _ragged_rows=dtype in HALVES and run != 16)
         return replace(plain, layout="runs", run_bytes=run) if in_runs and "int" not in dtype else plain
 
     def _decoded(self, side: _Storage, dtype: str, buffers: tuple[str, ...]) -> Operand:
@@ -168,7 +168,8 @@ class Example:
             run_bytes=run % 16 * (side.bits == 8),
             nibbles=side.bits <= 4,
         )
-        operand = replace(operand, narrow=narrow, runs_are_rows=bool(narrow.run_bytes))
+        is_ragged = run != 16 and side.bits == 8 and element == side.element
+        operand = replace(operand, narrow=narrow, runs_are_rows=bool(narrow.run_bytes), _ragged_rows=is_ragged)
         if not grouped:
             return operand
         scales = Scales(dtype=side.scale or "float32", group_size=side.group, rows=side.rows, folded=folded)

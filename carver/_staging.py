@@ -109,8 +109,14 @@ def is_repacked(problem: Problem, row: Instruction) -> bool:
 
 def _is_one_row(problem: Problem, row: Instruction) -> bool:
     """Whether the tokens are a vector of any length, whose end NVIDIA's copies can fill up with zeros."""
-    is_plain = problem.a._ragged_rows and not problem.a.format
-    return is_plain and problem.m == problem.batch == 1 and row.bits == 16 and not row.llvm
+    return _are_ragged(problem, row) and problem.m == problem.batch == 1 and not (problem.a.constant or row.llvm)
+
+
+def _are_ragged(problem: Problem, row: Instruction) -> bool:
+    """Whether the tokens are stored in the instruction's type, in rows along k that are not aligned."""
+    if narrow := problem.a.narrow:
+        return problem.a._ragged_rows and row.bits == 8 and narrow.element == row.dtype("b")
+    return problem.a._ragged_rows and row.bits == 16
 
 
 @once_a_series
@@ -167,9 +173,11 @@ def prepass_obstacle(problem: Problem, row: Instruction) -> str | None:
 
 def shifting_obstacle(problem: Problem, row: Instruction) -> str | None:
     """Return why the tokens cannot be shifted into place as they are read, or None if they can."""
-    if not reads_halves_by_lane(row):
-        return "only NVIDIA's 16-bit mma has its lanes read them"
-    if not problem.a._ragged_rows and row_alignment(problem, row, "b") >= SECTOR:
+    if row.b_source != "registers" or row.bits not in (8, 16) or row.llvm:
+        return "only NVIDIA's mma of 8 or 16 bits has its lanes read them"
+    if tokens_place(problem, row) == "a":
+        return "they are the instruction's first operand"
+    if not _are_ragged(problem, row) and row_alignment(problem, row, "b") >= SECTOR:
         return "they are no matrix along k with unaligned rows"
     if problem._prepass or is_sorted(problem, row):
         return "a prepass aligns them"

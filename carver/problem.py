@@ -34,7 +34,7 @@ class Operand:
     constant: bool = False
     # How its scales lie, if they are words: in aligned rows along k where they fill those, along m or n, or otherwise.
     _scales_layout: Literal["k_major", "mn_major", "scattered"] = field(default="k_major", repr=False)
-    _ragged_rows: bool = field(default=False, repr=False)  # it is 16-bit rows along k that are not aligned
+    _ragged_rows: bool = field(default=False, repr=False)  # its values or bytes are unaligned rows along k
     # From one aligned row of values to the next: along k if they have gaps, and along m or n if they begin no line.
     _pitch_bytes: int = field(default=0, repr=False)
 

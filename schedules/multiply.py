@@ -167,7 +167,7 @@ class Product:
                 registers = emit.span(self._b, tile * count, count)
                 place = self.team.m + tile * self.row.n, self.team.part * config.warp_k + k
                 if self._shifted:
-                    return self._shifted.load(registers, slot, *place)
+                    return self._shifted.load(registers, slot, place[0], place[1] * self.row.bits // 8)
                 if self.sorted:
                     return self.sorted.load(registers, place[1])
                 if config.interleaved:

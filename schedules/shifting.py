@@ -1,7 +1,8 @@
 """Tokens whose rows are not aligned, with no prepass.
 
-cp.async brings the aligned pieces that cover a row, so in shared memory the row begins up to 14 bytes late. The rows
-of one lane are eight apart, and so equally late: it reads two words for each register, and keeps four of their bytes.
+cp.async brings the aligned pieces that cover a row, so in shared memory the row begins up to 15 bytes late. A lane
+reads two words for each register, and keeps four of their bytes. Its rows are eight apart, and so equally late, or by
+eight bytes more or less if their length is odd.
 """
 
 from tvm import tirx
@@ -23,10 +24,11 @@ class _Rows:
     def __init__(self, stream: Stream, place: Place) -> None:
         matrix = stream.ragged
         assert matrix is not None
-        self.pitch = 2 * matrix.pitch
-        self.first = 2 * cast("int64", place.batch) * matrix.batch_pitch + cast("int64", place.m) * self.pitch
-        # Tiles are multiples of eight rows, which are multiples of 16 bytes.
+        size = matrix.element_bytes
+        self.pitch, self.length = size * matrix.pitch, size * matrix.columns
+        self.first = size * cast("int64", place.batch) * matrix.batch_pitch + cast("int64", place.m) * self.pitch
         is_aligned = constant(matrix.batch) == 1 and not stream.starts_anywhere
+        is_aligned = is_aligned and stream.tile.rows * self.pitch % ALIGNMENT == 0
         self._skew = 0 if is_aligned else emit.let("skew", cast("int32", self.first % ALIGNMENT))
 
     def shift(self, row: Expr) -> Expr:
@@ -38,7 +40,7 @@ def copy(stream: Stream, shared: SharedMemory, place: Place, step: Index, slot: 
     matrix, tile, rows = stream.ragged, stream.tile, _Rows(stream, place)
     assert matrix is not None
     first_byte = (place.first_step + step) * tile.row_bytes
-    start, left = emit.let("start", rows.first + first_byte), emit.let("left", 2 * matrix.columns - first_byte)
+    start, left = emit.let("start", rows.first + first_byte), emit.let("left", rows.length - first_byte)
     is_full = (constant(matrix.rows) or 1) % tile.rows == 0 and not stream.starts_anywhere
     height = emit.let("height", cast("int32", tirx.min(cast("int64", matrix.rows) - place.m, tile.rows)))
     source = emit.flat_view(matrix.buffer, "uint8")
@@ -78,16 +80,18 @@ class Reader:
 
     def __init__(self, stream: Stream, shared: SharedMemory, place: Place, team: Team) -> None:
         self._stream, self._shared, self._row = stream, shared, team.lane // 4
-        shift = emit.let("shift", _Rows(stream, place).shift(self._row))
+        rows = _Rows(stream, place)
+        shift = emit.let("shift", rows.shift(self._row))
+        self._jog = emit.let("jog", rows.shift(self._row + 8) - shift) if rows.pitch % 2 else 0
         word = shift // 4 + team.lane % 4
         swaps = emit.let("swaps", (word + self._row // 4) % 2)
         self._offsets = 4 * (word + swaps), 4 * (word + 1 - swaps)
         self._selector = emit.let("selector", u32(0x3210 + shift % 4 * 0x1111) ^ u32(swaps * 0x4444))
         self._words = emit.span(emit.allocate("unshifted", 2), 0, 2)
 
-    def load(self, registers: list[Expr], slot: Index, first_row: Index, k: Index) -> None:
-        """Each register is for eight more of k."""
-        start = self._stream.address(slot, first_row + self._row, 2 * k)
+    def load(self, registers: list[Expr], slot: Index, first_row: Index, byte: Index) -> None:
+        """Each register is for 16 more bytes of the rows."""
+        start = self._stream.address(slot, first_row + self._row, byte) + first_row // 8 % 2 * self._jog
         for i, register in enumerate(registers):
             for word, offset in zip(self._words, self._offsets, strict=True):
                 machine().load_shared([word], self._shared.at(start + offset + ALIGNMENT * i))

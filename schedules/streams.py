@@ -150,7 +150,7 @@ def operand(match: Match, row: Instruction, side: str, tile: Tile, layout: Layou
 
     stream = Stream(tile=tile, offset=layout.place(tile), origin=origin, starts_anywhere=bool(match.experts))
     if staging == "shifted":
-        return replace(stream, ragged=source.ragged or source.matrix)
+        return replace(stream, ragged=view.ragged or view.matrix)
     if staging in ("rearranged", "prepared"):
         assert copy is not None
         return replace(stream, matrix=copy, constant=staging == "rearranged")
@@ -162,8 +162,8 @@ def operand(match: Match, row: Instruction, side: str, tile: Tile, layout: Layou
         at_once = max(1, elements_at_once(match.problem, row, side) * row.bits // (8 * size))
         return replace(stream, piece=computed, piece_bytes=size, pieces_at_once=at_once, rows_first=not along_k)
     if view.matrix is None:  # The tokens are one row, of any length.
-        assert source.ragged is not None
-        row_alone = replace(source.ragged, pitch=round_up(source.ragged.columns, ALIGNMENT // 2))
+        assert view.ragged is not None
+        row_alone = replace(view.ragged, pitch=round_up(view.ragged.columns, ALIGNMENT // view.ragged.element_bytes))
         return replace(stream, matrix=row_alone, ends_early=True)
     return replace(stream, matrix=view.matrix, padded=staging == "padded", transposed=staging == "mn_major")
 

@@ -95,7 +95,7 @@ def test_a_token_that_is_not_finite_spoils_no_other():
         (lambda: int4(16, 1024), {}, "no matrix along k with unaligned rows"),
         (lambda: int4(17, 1027, transposed=True), {}, "no matrix along k with unaligned rows"),
         (lambda: int4(16, 1027), {"prepass": True}, "a prepass aligns them"),
-        (lambda: int4(16, 1027), {"instruction": "wgmma_m64n16k16_f16"}, "only NVIDIA's 16-bit mma"),
+        (lambda: int4(16, 1027), {"instruction": "wgmma_m64n16k16_f16"}, "only NVIDIA's mma"),
     ],
 )
 def test_it_is_refused_where_it_cannot_serve(case, changes, reason):
@@ -107,3 +107,58 @@ def test_it_is_chosen_for_few_tokens_and_a_prepass_for_many():
     few, many = (int4(m, 4099, 4096) for m in (4, 512))
     assert "shifted into place" in carver.explain(few.func, "h100", constants=few.constants)
     assert carver.hints(many.func, "h100", constants=many.constants)[0].prepass
+
+
+BYTES = replace(BASE, instruction="mma_m16n8k32_s8_s8", block_k=512)
+EIGHT_BIT_FORMS = (
+    *("W8A8", "int8 x int4 per channel", "int8 x int4 in groups", "fp8 x int4 in groups", "e5m2 x e4m3 per channel"),
+    *("fp8 block-scaled", "MXFP8 x MXFP8"),
+)
+
+
+def int8(m, k, n=72, **tokens):
+    return multiply(plain("int8", **tokens), plain("int8"), m, n, k, out="int32")
+
+
+@pytest.mark.parametrize("tail", [*range(1, 16, 2), 2, 4, 8, 16])
+def test_every_shift_of_a_row_of_bytes(check, tail):
+    check(int8(13 + tail, 2048 + tail), hint=BYTES)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"block_m": 8, "block_k": 128, "warps_k": 1, "split_k": 1, "stages": 8},
+        {"block_m": 24, "block_k": 1024, "stages": 2, "threads": 352},
+        {"block_m": 48, "block_k": 256, "warps_m": 2, "warps_k": 1, "split_k": 3, "threads": 192},
+    ],
+)
+def test_tiles_and_warps_that_start_in_the_middle_of_a_piece(check, changes):
+    """Eight rows of an odd length are no multiple of 16 bytes."""
+    check(int8(70, 1531), hint=replace(BYTES, **changes))
+
+
+@pytest.mark.parametrize("target", ["h100", "rtx4090", "rtx5090"])
+@pytest.mark.parametrize("form", EIGHT_BIT_FORMS)
+def test_forms_with_tokens_of_eight_bits(check, form, target):
+    case = FORMS[form](11, 136, 1285)
+    hints = carver.hints(case.func, target, constants=case.constants, top=9999)
+    check(case, target, hint=next(each for each in hints if each.shifted_tokens))
+
+
+def test_symbolic_tokens_of_bytes_with_a_margin(check):
+    check(int8(Symbolic(17), 1024, margin=5), hint=BYTES, others=[int8(Symbolic(1), 1024, margin=5)])
+
+
+@pytest.mark.parametrize("target", ["h100", "a100", "b200", "rtx5090"])
+@pytest.mark.parametrize(("form", "k"), [("W8A8", 1), ("W8A8", 1028), ("fp8 block-scaled", 1285), ("MXFP8 x MXFP8", 77)])
+def test_a_single_token_of_bytes(check, form, k, target):
+    check(case := FORMS[form](1, 136, k), target)
+    if form == "W8A8":
+        assert "A is copied as it lies" in carver.explain(case.func, target, constants=case.constants)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float8_e4m3fn"])
+def test_constant_weights_of_a_single_row_are_repacked_like_any_others(dtype):
+    case = multiply(plain(dtype), plain(dtype), 1, 24, 515, out="float32")
+    assert "A is repacked once" in carver.explain(case.func, "h100", constants=["A"])

@@ -10,7 +10,7 @@ from carver.analysis.factors import Factors
 from carver.analysis.fields import Field
 from carver.analysis.layout import Matrix, Runs, Side, as_matrix, as_runs, without_padding
 from carver.analysis.tables import holds, tabulate, values_of, without_widening
-from carver.formats import E4M3, E5M2, E8M0, FNUZ, FP4, NARROW_TYPES, Narrow
+from carver.formats import E4M3, E5M2, E8M0, FNUZ, FP4, NARROW_TYPES, Narrow, _type_bits
 
 # Types that an instruction can pair. FNUZ and OCP floats never meet: each is then widened to 16 bits.
 _FAMILIES = (("int8", "uint8"), (FP4, "float6_e2m3fn", "float6_e3m2fn", E4M3, E5M2), FNUZ)
@@ -25,6 +25,7 @@ class Elements:
     side: Side
     matrix: Matrix | None  # their codes, if those follow k with no gaps
     runs: Runs | None
+    ragged: Matrix | None  # those codes, if they are bytes in rows that are not aligned
     nibbles: Field | None
     scale_dtype: str | None  # None if there is no scale, or none of a type that instructions take
     scale_code: Expr | None
@@ -55,7 +56,9 @@ def _elements(factors: Factors, dtype: str, stored: tuple[str, Expr, int] | None
     per_word = stored[2] if stored else 0
     inner, condition = without_padding(factors.element)
     # Which loads are plain matrices shows only over the user's own iterators.
-    matrix = as_matrix(find(inner, Load)[-1], *side, per_element=per_word) if per_word and condition is None else None
+    word = find(inner, Load)[-1] if per_word and condition is None else None
+    matrix = None if word is None else as_matrix(word, *side, per_element=per_word)
+    is_byte = word is not None and bits_of(word) == _type_bits(dtype) == 8
     runs = as_runs(factors.element, side) if matrix is None and dtype_of(value) == dtype != FP4 else None
     nibbles = fields.of_known_values(value, side)
     nibbles = nibbles if nibbles and nibbles.bits <= 4 and nibbles.decoder in ("integer", FP4) else None
@@ -72,6 +75,7 @@ def _elements(factors: Factors, dtype: str, stored: tuple[str, Expr, int] | None
         side=side,
         matrix=matrix,
         runs=runs,
+        ragged=as_matrix(word, *side, alignment=1) if is_byte and matrix is None else None,
         nibbles=nibbles,
         scale_dtype=scale_dtype,
         scale_code=scale_code,

@@ -70,7 +70,7 @@ class Source:
             runs_are_rows=any(x and x.runs and x.runs.matrix for x in (self, self.elements)),
             buffers=buffers,
             _scales_layout=self.scales_layout,
-            _ragged_rows=self.ragged is not None,
+            _ragged_rows=any(x and x.ragged for x in (self, self.elements)),
             _pitch_bytes=0 if is_implied else pitch,
         )
 

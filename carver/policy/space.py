@@ -173,7 +173,7 @@ def shapes(problem: Problem, target: Target, count: int, workspace: bool) -> Ite
             not one_per_tile
             and rivalled
             and target.shared_bytes >= _LEAST_BYTES_FOR_WGMMA
-            and not (computes or sorts)
+            and not (computes or sorts or (shifts and m <= 32 * max(1, problem.experts)))
             and (m > 32 * max(1, problem.experts) or rows[0].sums_coarsely)
         ):
             continue
