@@ -9,6 +9,8 @@ import carver
 
 CASES = {
     "shifted tokens": lambda: int4(16, 14339, n=4096),
+    "shifted tokens of 8 bits": lambda: FORMS["W8A8"](16, 4096, 14339),
+    "shifted tokens and staged scales": lambda: FORMS["fp8 block-scaled"](16, 4096, 4099),
     "tokens that begin within a sector": lambda: int4(16, 14344, n=4096),
     "a prepass beside the ring": lambda: int4(24, 4099, n=4096),
     "tokens sorted in the block": lambda: FORMS["GPTQ, group index"](24, 1024, 4096),

@@ -77,3 +77,14 @@ def test_the_rows_of_the_workspace_begin_lines(k):
     kernel = carver.compile(case.func, "h100", constants=case.constants, hint=with_prepass(case))
     (workspace,) = kernel._compiled.program.workspaces
     assert 4 * int(workspace.shape[1]) == -(-2 * k // 128) * 128
+
+
+@pytest.mark.parametrize(
+    ("form", "shape"),
+    [("W8A8", (512, 4096, 14352)), ("fp8 per token and channel", (24, 3584, 18945)), ("W8A8", (48, 4096, 14339))],
+)
+def test_the_screen_keeps_the_best_shape_with_a_prepass(form, shape):
+    case = FORMS[form](*shape)
+    first, many = (carver.hints(case.func, "h100", constants=case.constants, top=top) for top in (1, 400))
+    assert first[0].predicted_us <= min(each.predicted_us for each in many if each.prepass)
+    assert len(set(many)) == len(many)

@@ -151,7 +151,9 @@ def test_symbolic_tokens_of_bytes_with_a_margin(check):
 
 
 @pytest.mark.parametrize("target", ["h100", "a100", "b200", "rtx5090"])
-@pytest.mark.parametrize(("form", "k"), [("W8A8", 1), ("W8A8", 1028), ("fp8 block-scaled", 1285), ("MXFP8 x MXFP8", 77)])
+@pytest.mark.parametrize(
+    ("form", "k"), [("W8A8", 1), ("W8A8", 1028), ("fp8 block-scaled", 1285), ("MXFP8 x MXFP8", 77)]
+)
 def test_a_single_token_of_bytes(check, form, k, target):
     check(case := FORMS[form](1, 136, k), target)
     if form == "W8A8":

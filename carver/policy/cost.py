@@ -18,6 +18,7 @@ from carver.policy.steps import (
     gathers_tokens,
     instructions_per_fragment,
     macs_per_clock,
+    shifted_clocks,
     soft_maximum,
     split_clocks,
     step_clocks_on_amd,
@@ -85,7 +86,8 @@ def estimate(config: Config | TensorConfig, count: int) -> Estimate:
     memory_us *= 1 + reread(problem, tokens, hint.block_m * twins_m, c)
     memory_us *= 1 + c.few_expert_tiles * min(1, target.sms / tiles) * bool(problem.experts)
     memory_us += c.l2_beside_memory * load * steps * busy["L2"] / per_us
-    memory_us += load * steps * split / per_us  # The weights wait behind those tokens.
+    waiting = c.split_beside_memory * split + c.shifted_beside_memory * shifted_clocks(config, tokens, c)
+    memory_us += load * steps * waiting / per_us
     memory_us += c.exposed_step * last * max(busy.values()) / per_us
     launch_us = c.dependent_launch_us if hint.dependent_launch else c.launch_us
     us = (

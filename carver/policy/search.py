@@ -85,8 +85,11 @@ def _rank(
     for way in (False, True):  # The screen is too rough to weigh a prepass against what blocks do in its place.
         own = [view for view in views if space.needs_no_prepass(view[0], target) == way]
         scored += _in_registers(own, target, counts, effort, family, workspace)
-    if not any(x.config.hint.prepass for x in scored):  # It may also lose the screen to tokens that are copied slowly.
-        scored += _in_registers([x for x in views if x[0]._prepass], target, counts, effort, family, workspace)
+    # Tokens that are read where they lie, however slowly, may have taken the places of the best shapes with a prepass.
+    if any(not (x.config.hint.prepass or x.config.hint.shifted_tokens or x.config.sorted_rows) for x in scored):
+        seen = {(x.config.hint, x.transposed) for x in scored}
+        more = _in_registers([x for x in views if x[0]._prepass], target, counts, effort, family, workspace)
+        scored += (x for x in more if (x.config.hint, x.transposed) not in seen)
     scored += (
         _scored(config, transposed, counts)
         for view, transposed in views

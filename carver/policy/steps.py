@@ -148,6 +148,12 @@ def split_clocks(config: Config, tokens: int, c: Constants) -> float:
     return (byte_cost(config.problem, config.instruction, "b", c) - 1) * size / config.target.l2_bytes_per_clock
 
 
+def shifted_clocks(config: Config, tokens: int, c: Constants) -> float:
+    """Return what it adds to them that the tokens come in the pieces that cover their rows."""
+    size = min(tokens, config.hint.block_m) * config.token_tile.row_bytes * config.hint.shifted_tokens
+    return (c.shifted_byte - 1) * size / config.target.l2_bytes_per_clock
+
+
 def _l2_clocks(config: Config, tokens: int, c: Constants, fill: float) -> float:
     problem, row, tile = config.problem, config.instruction, config.token_tile
     costs = {side: byte_cost(problem, row, side, c) if config.producers else 1 for side in "ab"}
