@@ -1,5 +1,6 @@
 """Tokens whose rows are aligned to 16 bytes but not to a line, which TMA copies slowly."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -88,3 +89,21 @@ def test_the_screen_keeps_the_best_shape_with_a_prepass(form, shape):
     first, many = (carver.hints(case.func, "h100", constants=case.constants, top=top) for top in (1, 400))
     assert first[0].predicted_us <= min(each.predicted_us for each in many if each.prepass)
     assert len(set(many)) == len(many)
+
+
+@pytest.mark.parametrize(
+    ("case", "repack", "reason"),
+    [
+        (lambda: int4(512, 4099, 4096), True, "A is .*: it does not lie along k in such rows\\.$"),
+        (lambda: FORMS["W8A8"](512, 4096, 14352), True, "A is .*: its rows do not begin lines of 128 bytes"),
+        (lambda: FORMS["GPTQ, group index"](512, 4096, 4096), True, "A is .*: it must follow the order of k"),
+        (
+            lambda: multiply(plain("int8"), plain("int8", transposed=True), 4096, 4096, 4096, out="int32"),
+            False,
+            "B is written .*: it does not lie along k .* name its buffers in `constants`",
+        ),
+    ],
+)
+def test_an_explanation_says_why_there_is_a_prepass(case, repack, reason):
+    case = case()
+    assert re.search(reason, carver.explain(case.func, "h100", constants=case.constants * repack), re.MULTILINE)

@@ -3,10 +3,19 @@
 from collections.abc import Iterator, Sequence
 
 from carver._config import SCALAR, Config, TensorConfig, config_of
-from carver._staging import DECODED, STAGINGS, is_float32, operand_of, prepass_obstacle, software_scales
+from carver._staging import (
+    DECODED,
+    STAGINGS,
+    is_float32,
+    is_sorted,
+    operand_of,
+    prepass_obstacle,
+    row_alignment,
+    software_scales,
+)
 from carver._violations import instruction_violations
 from carver.hint import Hint
-from carver.intrinsics.catalogue import SERIES, Instruction
+from carver.intrinsics.catalogue import LINE, SERIES, Instruction
 from carver.policy import compiler_search, rivals, search, space
 from carver.policy.rivals import Candidate
 from carver.problem import Problem
@@ -92,11 +101,25 @@ def _ways(problem: Problem, target: Target, hint: Hint) -> Iterator[str]:
     config = config_of(problem, hint, target)
     for name, operand in zip("AB", "ab" if hint.transposed else "ba", strict=True):
         staging = config.stagings[operand]
-        yield f"{name} is {STAGINGS[staging]}{_why_computed(config, operand) if staging == 'computed' else ''}."
+        reason = _why_computed(config, operand) if staging == "computed" else ""
+        if staging == "prepared":
+            reason = _why_prepared(config, operand, may_be_weights=name == "B")
+        yield f"{name} is {STAGINGS[staging]}{reason}."
         if operand in software_scales(config.problem, config.instruction) or (operand == "a" and hint.late_scales):
             yield f"{name}'s scales are applied in software, to partial sums."
     if isinstance(config, Config) and config.promotes:
         yield f"Each {config.promoted_k} of k is summed apart, then added in float32."
+
+
+def _why_prepared(config: Config | TensorConfig, operand: str, *, may_be_weights: bool) -> str:
+    problem, row = config.problem, config.instruction
+    if is_sorted(problem, row):
+        return ": it must follow the order of k in the repack"
+    is_open = may_be_weights and not (problem.a.constant or problem.b.constant)
+    remedy = "; if it is the weights, name its buffers in `constants` to have it repacked once" * is_open
+    if row_alignment(problem, row, operand) < LINE:
+        return f": its rows do not begin lines of {LINE} bytes, which slows each copy of them{remedy}"
+    return f": it does not lie along k in such rows{remedy}"
 
 
 def _why_computed(config: Config | TensorConfig, operand: str) -> str:
