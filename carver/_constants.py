@@ -52,10 +52,10 @@ class Constants:
     shifted_start: float = 700  # for the warps that multiply to start the first copies themselves
     staged_start: float = 750  # and to gather or compute the first tokens
     staged_latency: float = 2.2  # of such loads of tokens, which queue behind the weights, over the memory's
-    split_line: float = 0.7  # what it adds to TMA's time if every row begins within a line
-    split_sector: float = 1.2  # and what more if every other row begins within a sector
-    split_beside_memory: float = 0.5  # the share of both for which the weights wait behind such tokens
-    shifted_beside_memory: float = 0.3  # and the same share of what shifted tokens add to the L2's time
+    split_line: float = 0.8  # what it adds to TMA's time if every row begins within a line
+    split_sector: float = 1.1  # and what more if every other row begins within a sector
+    split_tokens: float = 64  # The weights wait behind such tokens, but only half as long in a tile of this many.
+    shifted_beside_memory: float = 0.3  # the share of what shifted tokens add to the L2's time, for which they wait
     shifted_chains: float = 0.8  # the share of a lone warp's time that is left if four tiles use each shifted token
     promotion_exposed: float = 2.9  # for each sum, during which the warpgroup has no instruction in flight
     stalls_when_shared: float = 0.5  # the share of those, and of a chunk's latency, if there are no fragments to load
@@ -81,7 +81,6 @@ _SHARES = (
     "crowding_when_split",
     "early_sorting",
     "shifted_chains",
-    "split_beside_memory",
     "shifted_beside_memory",
     "overlapped_start",
     "last_expert_block",

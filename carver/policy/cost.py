@@ -86,7 +86,8 @@ def estimate(config: Config | TensorConfig, count: int) -> Estimate:
     memory_us *= 1 + reread(problem, tokens, hint.block_m * twins_m, c)
     memory_us *= 1 + c.few_expert_tiles * min(1, target.sms / tiles) * bool(problem.experts)
     memory_us += c.l2_beside_memory * load * steps * busy["L2"] / per_us
-    waiting = c.split_beside_memory * split + c.shifted_beside_memory * shifted_clocks(config, tokens, c)
+    waiting = split / (1 + (hint.block_m / c.split_tokens) ** 2)
+    waiting += c.shifted_beside_memory * shifted_clocks(config, tokens, c)
     memory_us += load * steps * waiting / per_us
     memory_us += c.exposed_step * last * max(busy.values()) / per_us
     launch_us = c.dependent_launch_us if hint.dependent_launch else c.launch_us
